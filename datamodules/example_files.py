@@ -15,7 +15,7 @@ from datamodules.corpora.file_formats import FORMAT_OF_SUFFIX, json_records, par
 from datamodules.corpora.sources import Source
 from datamodules.examples import Examples
 from retort_core.errors import UserError
-from retort_core.lines import MAX_UNPACKED_BYTES, filled_length, unescaped
+from retort_core.lines import MAX_UNPACKED_BYTES, count_to_last_nonblank, unescaped
 from retort_core.tables import Header, find_header, fold_name, rows_below
 from retort_core.text import spelling
 
@@ -65,7 +65,7 @@ class ExampleFile:
         if (file_format := FORMAT_OF_SUFFIX.get(source.suffix)) == "parquet":
             records = parquet_records(source)
         elif file_format != "json" and (header := self._header(source.suffix)):
-            header.refuse_twins(self.columns, str(source))
+            header.refuse_duplicate_columns(self.columns, str(source))
             records = rows_below(header, self.lines, str(source), hint=" Or save the file as JSON Lines.")
         elif file_format == "json" or "".join(self.lines[:9]).lstrip()[:2] == '{"':
             is_json_file = source.suffix == ".json"
@@ -120,7 +120,7 @@ class ExampleFile:
         The value is a line of text, or the record's field that is named in `keys`.
         """
         if self.records is None:
-            count = min(len(self.lines), max(len(examples), filled_length(self.lines)))
+            count = min(len(self.lines), max(len(examples), count_to_last_nonblank(self.lines)))
             lines = [(f"{self.path}, line {index + 1}", self.lines[index]) for index in range(count)]
             return self._in_order(lines, examples)
         values = [(where, _value(where, record, keys)) for where, record in self.records]

@@ -25,7 +25,7 @@ HDLD_PAST_WORDS = 100  # with data.turns=hdld, a context must have fewer words t
 _LEAST_UNKNOWN_SHARE = 0.05
 _LABEL_FIELDS = {"topic": "topic", "act": "acts", "emotion": "emotions"}
 # A validation subset needs this many examples per task to be used for choosing checkpoints or settings.
-FEWEST_EXAMPLES = 10
+MIN_SELECTION_EXAMPLES = 10
 
 
 def response_turns(dialogue: Dialogue, task: Task, turns: str) -> list[int]:
@@ -322,7 +322,7 @@ class DividedCorpus:
         reward memorisation.
         """
         flags, by_task = self.in_subset("valid", subset), self.examples["valid"].rows_by_task().values()
-        return all(flags[rows].sum() >= min(FEWEST_EXAMPLES, len(rows)) for rows in by_task)
+        return all(flags[rows].sum() >= min(MIN_SELECTION_EXAMPLES, len(rows)) for rows in by_task)
 
     def sample(self, split: str, per_task: int | None, subset: str = "all") -> np.ndarray:
         """Sample at most `per_task` rows of each task from the subset. Every run gets the same sample."""

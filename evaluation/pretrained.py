@@ -91,7 +91,7 @@ class PairMetric(Metric):
     def __init__(self, batch_size: int) -> None:
         require(batch_size > 0, f"The batch size of {self.title}", batch_size, "at least 1")
         self.batch_size = batch_size
-        self._known: dict[tuple[str, str], float] = {}
+        self._cached_scores: dict[tuple[str, str], float] = {}
 
     def pair_scores(self, references: Sequence[str], predictions: Sequence[str]) -> Tensor:
         raise NotImplementedError
@@ -99,10 +99,12 @@ class PairMetric(Metric):
     @torch.no_grad()
     def values(self, replies: Replies) -> list[float]:
         pairs = [(row.reference, row.prediction) for row in replies]
-        unscored = [pair for pair in dict.fromkeys(pairs) if pair not in self._known]
+        unscored = [pair for pair in dict.fromkeys(pairs) if pair not in self._cached_scores]
         for rows in by_length(
             [len(reference) + len(reply) for reference, reply in unscored], self.batch_size
         ):
             batch = [unscored[row] for row in rows]
-            self._known.update(zip(batch, self.pair_scores(*zip(*batch, strict=True)).tolist(), strict=True))
-        return [self._known[pair] for pair in pairs]
+            self._cached_scores.update(
+                zip(batch, self.pair_scores(*zip(*batch, strict=True)).tolist(), strict=True)
+            )
+        return [self._cached_scores[pair] for pair in pairs]

@@ -153,4 +153,4 @@ class _ExemplarAdder:
 
     def __call__(self, data: DialogueData, split: str, examples: Examples) -> Examples:
         self.pool = self.pool or exemplar_pool(self.values, data.examples["train"], self.device)
-        return self.pool.shown_in(data, split, examples)
+        return self.pool.add_exemplars(data, split, examples)

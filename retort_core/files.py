@@ -60,7 +60,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
+def staging_folder(folder: Path) -> Iterator[Path]:
     """Yield a temporary folder, whose content moves into `folder` if the block succeeds.
 
     Unlike `atomic_path`, this never replaces `folder` itself, which may be the working directory or a mount

@@ -38,7 +38,7 @@ def read_lines(path: Path) -> list[str]:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def filled_length(lines: Sequence[str]) -> int:
+def count_to_last_nonblank(lines: Sequence[str]) -> int:
     """Return the number of lines, not counting blank lines at the end."""
     return next((number for number in range(len(lines), 0, -1) if lines[number - 1].strip()), 0)
 

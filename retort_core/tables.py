@@ -44,7 +44,7 @@ class Header:
         """Return the file's spelling of the column `wanted`, or None if the header lacks it."""
         return next((name for name in self.names if fold_name(name) == fold_name(wanted)), None)
 
-    def refuse_twins(self, columns: Collection[str], name: str) -> None:
+    def refuse_duplicate_columns(self, columns: Collection[str], name: str) -> None:
         """Raise UserError if any of `columns` occurs twice in the header. `name` is the file's name."""
         folded = list(map(fold_name, self.names))
         if duplicate := next((column for column in columns if folded.count(fold_name(column)) > 1), None):
@@ -64,7 +64,7 @@ def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
             f"{name} needs a header with the columns {' and '.join(columns)}. "
             f"Line {header.start + 1} has: {', '.join(names)[:200]}.{suggestion(missing[0], names)}"
         )
-    header.refuse_twins(columns, name)
+    header.refuse_duplicate_columns(columns, name)
     rows = rows_below(header, lines, name, has_remarks=True)
     return [Row(line, {column: cells[spelling[column]] for column in columns}) for line, cells, _ in rows]
 

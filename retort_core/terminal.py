@@ -18,6 +18,6 @@ def visible(text: str, keeping: str = "") -> str:
     )
 
 
-def before_visible(text: str) -> str:
+def unescape_controls(text: str) -> str:
     """Undo `visible`. Escapes that were already in the original text are decoded too."""
     return _ESCAPES.sub(lambda match: chr(int(match[1][1:], 16)), text)

@@ -25,7 +25,7 @@ from datamodules.audit.paraphrases import (
     find_paraphrases,
     without_paraphrases,
 )
-from datamodules.audit.terms import audit_language, read_in
+from datamodules.audit.terms import audit_language, only_in_language
 from datamodules.dialogue import SPLITS, Corpus, Dialogue, References
 from datamodules.settings import DataSettings
 from retort_core.errors import UserError
@@ -87,10 +87,10 @@ class AuditedCorpus:
     @classmethod
     def audit(cls, corpus: Corpus, settings: DataSettings) -> "AuditedCorpus":
         corpus = limited(corpus, settings.limit)
-        return cls.judged(corpus, held_out_findings(corpus, settings.leak_threshold), settings)
+        return cls.from_findings(corpus, held_out_findings(corpus, settings.leak_threshold), settings)
 
     @classmethod
-    def judged(
+    def from_findings(
         cls, corpus: Corpus, findings: dict[str, list[Finding]], settings: DataSettings
     ) -> "AuditedCorpus":
         """Build the corpus from the audit's findings, and apply `data.dedupe`.
@@ -156,7 +156,9 @@ class AuditedCorpus:
             audited_splits = [split for split in HELD_OUT if languages[split] == language]
             splits = {split: self.splits[split] if split in audited_splits else [] for split in HELD_OUT}
             splits["train"] = train
-            corpus = Corpus({split: read_in(language, dialogues) for split, dialogues in splits.items()})
+            corpus = Corpus(
+                {split: only_in_language(language, dialogues) for split, dialogues in splits.items()}
+            )
             fresh = replace(self.audit(corpus, replace(settings, limit=None, dedupe=False)), splits=splits)
             for other_training in (self.earlier or [], additions):
                 fresh = fresh.with_copies_of(other_training, settings.leak_threshold, audited_splits)

@@ -8,7 +8,7 @@ from datamodules.audit.copy_search import distinctive_grams
 from datamodules.audit.grams import PhraseTable
 from datamodules.audit.overlap import find_overlaps
 from datamodules.audit.paraphrases import PARAPHRASE_COSINE, find_paraphrases, word_vectors
-from datamodules.audit.terms import audit_language, read_in
+from datamodules.audit.terms import audit_language, only_in_language
 from datamodules.dialogue import Dialogue
 
 _ROWS_PER_PASS = 512
@@ -25,8 +25,8 @@ def copies_of(
     leaked, paraphrased = set[int](), set[int]()
     for language, sources in _by_language(others, held_out).items():
         numbers = [number for number, dialogue in enumerate(held_out) if language in dialogue.utterances]
-        queries, train_only = read_in(language, held_out), read_in(language, train)
-        first_other, pooled = len(train_only), [*train_only, *read_in(language, sources)]
+        queries, train_only = only_in_language(language, held_out), only_in_language(language, train)
+        first_other, pooled = len(train_only), [*train_only, *only_in_language(language, sources)]
         before, after = (find_overlaps(pool, queries, threshold) for pool in (train_only, pooled))
         similarities = find_paraphrases(pooled, queries, first_other)
         for number, old, new, similarity in zip(numbers, before, after, similarities, strict=True):

@@ -17,12 +17,12 @@ def audit_language(languages: Sequence[str]) -> str:
     return "en" if "en" in languages else min(languages)
 
 
-def judged_text(dialogue: Dialogue) -> tuple[str, ...]:
+def audited_text(dialogue: Dialogue) -> tuple[str, ...]:
     """Return the dialogue's utterances in the language that the audit uses."""
     return dialogue.utterances[audit_language(list(dialogue.utterances))]
 
 
-def read_in(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:
+def only_in_language(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:
     """Return the dialogues that have this language, with only their text in this language."""
     return [
         Dialogue({language: dialogue.utterances[language]})
@@ -33,7 +33,7 @@ def read_in(language: str, dialogues: Sequence[Dialogue]) -> list[Dialogue]:
 
 def terms(dialogue: Dialogue) -> list[str]:
     """Return one term for each token of the dialogue, in the language that the audit uses."""
-    text = "\n".join(judged_text(dialogue))
+    text = "\n".join(audited_text(dialogue))
     tokens = letter_tokens(text) or word_tokens(text)
     if text.isascii():
         return tokens

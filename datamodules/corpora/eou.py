@@ -25,7 +25,7 @@ def split_lines(
     """Yield each line's number and utterances."""
     lines_with_empty_turns = []
     clean_turn: Callable[[str], str] = (
-        str.strip if separator.pattern == EOU.pattern else partial(unmarked, separator=separator)
+        str.strip if separator.pattern == EOU.pattern else partial(without_separators, separator=separator)
     )
     for number, line in lines:
         parts = list(map(clean_turn, separator.split(line)))
@@ -41,7 +41,7 @@ def split_lines(
     warn_about_lines(source, lines_with_empty_turns, "empty utterances were left out.")
 
 
-def divided_lines(source: Source, separator: re.Pattern[str] = EOU) -> Iterator[tuple[int, str]]:
+def lines_with_separator(source: Source, separator: re.Pattern[str] = EOU) -> Iterator[tuple[int, str]]:
     """Yield the numbered lines that contain a separator, and warn about the rest.
 
     Do not use this for a file that is aligned line by line with another file, since it skips lines.
@@ -58,14 +58,17 @@ def divided_lines(source: Source, separator: re.Pattern[str] = EOU) -> Iterator[
 
 
 def read_eou(source: Source, language: str) -> Iterator[Dialogue]:
-    return (Dialogue({language: utterances}) for _, utterances in split_lines(divided_lines(source), source))
+    return (
+        Dialogue({language: utterances})
+        for _, utterances in split_lines(lines_with_separator(source), source)
+    )
 
 
 def split_turns(text: str, separator: re.Pattern[str]) -> list[str]:
-    return [turn for part in separator.split(text) if (turn := unmarked(part, separator))]
+    return [turn for part in separator.split(text) if (turn := without_separators(part, separator))]
 
 
-def unmarked(turn: str, separator: re.Pattern[str]) -> str:
+def without_separators(turn: str, separator: re.Pattern[str]) -> str:
     """Return a turn's text without `separator` and without `__eou__`."""
     if "__" not in turn and not separator.search(turn):
         return turn.strip()

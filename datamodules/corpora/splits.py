@@ -19,7 +19,7 @@ from scipy.sparse.csgraph import connected_components
 from datamodules.audit.copy_search import CopySearch, Flags
 from datamodules.audit.grams import Integers, PhraseTable
 from datamodules.audit.overlap import LEAK_THRESHOLD
-from datamodules.audit.terms import audit_language, judged_text
+from datamodules.audit.terms import audit_language, audited_text
 from datamodules.dialogue import SPLITS, Corpus, Dialogue
 from retort_core.errors import UserError
 
@@ -143,7 +143,7 @@ def _assign_units(
 def _digest(dialogue: Dialogue, seed: int) -> bytes:
     """Hash the dialogue's group or, if it has none, its text."""
     # The text is in one fixed language, so that all languages get the same split.
-    key = "\n".join(judged_text(dialogue)) if dialogue.group is None else dialogue.group
+    key = "\n".join(audited_text(dialogue)) if dialogue.group is None else dialogue.group
     key = unicodedata.normalize("NFKC", key)  # editors differ in how they save accents and spaces
     return hashlib.blake2b(f"{seed}\n{key}".encode(), digest_size=24).digest()
 
@@ -152,7 +152,7 @@ def _as_one_dialogue(unit: Sequence[Dialogue]) -> Dialogue:
     """Join a group's utterances, so that two groups do not count as copies for sharing one greeting."""
     if len(unit) == 1:
         return unit[0]
-    utterances = {text for dialogue in unit for text in judged_text(dialogue)}
+    utterances = {text for dialogue in unit for text in audited_text(dialogue)}
     return Dialogue({audit_language(list(unit[0].utterances)): tuple(sorted(utterances))})
 
 

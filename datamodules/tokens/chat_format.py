@@ -14,7 +14,7 @@ from datamodules.tokens.chat_template import (
     around_turns,
     self_contained,
     with_thinking,
-    without_controls,
+    without_special_tokens,
 )
 from datamodules.tokens.tokenizer import ControlTokenKinds, DialogueTokenizer, TokenLayout, add_controls
 from datamodules.tokens.trimming import trimmed
@@ -60,7 +60,7 @@ def causal_tokenizer(
         # the pieces of all three forms.
         trimming_text = chain(
             (f"{text}\n{text} {text}" for text in trimming_text),
-            without_controls(tokenizer, [*prompt_markup, *chat_markup, "system\n"]),
+            without_special_tokens(tokenizer, [*prompt_markup, *chat_markup, "system\n"]),
         )
     else:
         has_line_ends = "\n" in pretrained.decode(pretrained.encode("a\nb", add_special_tokens=False))

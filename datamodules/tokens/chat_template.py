@@ -101,7 +101,7 @@ def _special_token_names(tokenizer: Tokenizer) -> list[str]:
     return [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
 
 
-def without_controls(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[str]:
+def without_special_tokens(tokenizer: Tokenizer, texts: Iterable[str]) -> Iterator[str]:
     """Return the parts of the texts between their special tokens."""
     special_tokens = re.compile(_any_of(_special_token_names(tokenizer)))
     return (part for text in texts for part in special_tokens.split(text))

@@ -120,10 +120,10 @@ class EncodedSplit:
         self.grounded = np.array([dialogue.grounded for dialogue in examples.dialogues], bool)[
             examples.dialogue
         ]
-        self.future_frame = len(self.layout.source_start) + bool(self.layout.language_tags)
-        self.source_frame, self.turn_frame = self._token_overheads()
-        room = limits.source - self.source_frame
-        if (spare := room - self.turn_frame - limits.utterance) < 0:
+        self.future_overhead = len(self.layout.source_start) + bool(self.layout.language_tags)
+        self.source_overhead, self.turn_overhead = self._token_overheads()
+        room = limits.source - self.source_overhead
+        if (spare := room - self.turn_overhead - limits.utterance) < 0:
             raise UserError(
                 f"data.source_tokens must be at least {limits.source - spare}, to hold this model's "
                 f"prompt and one utterance of data.utterance_tokens={limits.utterance}."
@@ -136,7 +136,7 @@ class EncodedSplit:
             # The grounding may use the spare tokens, plus the unused part of the last utterance's limit.
             unused = 0 if self.layout.legacy_truncation else limits.utterance - (past[cut] - past[cut - 1])
             self.pinned[rows] = is_pinned * np.minimum(past[opening + 1] - past[opening], spare + unused)
-            past = past + self.turn_frame * np.arange(len(past))
+            past = past + self.turn_overhead * np.arange(len(past))
             oldest = np.searchsorted(past, past[cut] - (room - self.pinned[rows]))
             farthest = np.searchsorted(future, future[cut] + limits.future, side="right") - 1
             self.first[rows] = (
@@ -165,8 +165,8 @@ class EncodedSplit:
         return np.append(tokens[:-1], text.displaced[number])
 
     def _token_overheads(self) -> tuple[int, int]:
-        """Return `source_frame` and `turn_frame`: the most extra tokens per source and per utterance."""
-        return self.future_frame + self.labelled * len(self.layout.labels), 0
+        """Return the most extra tokens per source (`source_overhead`) and per turn (`turn_overhead`)."""
+        return self.future_overhead + self.labelled * len(self.layout.labels), 0
 
     def _grounding(self, row: int) -> np.ndarray:
         """Return the grounding's pinned tokens, which end with EOS like any utterance."""
@@ -209,7 +209,7 @@ class EncodedSplit:
     def lengths(self, *, training: bool = False) -> np.ndarray:
         """Return each example's token counts. The columns are the source, the response and any views."""
         first = self.ratio_first if training else self.first
-        frames = (self.source_frame + self.turn_frame * (self.response - first) + self.pinned).astype(
+        frames = (self.source_overhead + self.turn_overhead * (self.response - first) + self.pinned).astype(
             np.int32
         )
         columns = [
@@ -218,12 +218,12 @@ class EncodedSplit:
         ]
         if training and self.views.backward:
             columns += [
-                self._tokens_between(self.response, self.ratio_end, of_past=False) + self.future_frame,
+                self._tokens_between(self.response, self.ratio_end, of_past=False) + self.future_overhead,
                 self._tokens_between(self.response - 1, self.response, of_past=True),
             ]
         if training and self.views.future:
             after = self._tokens_between(self.response + 1, self.ratio_end, of_past=False)
-            columns.append(after + self.future_frame)
+            columns.append(after + self.future_overhead)
         return np.stack(columns, axis=1)
 
     def batch(self, rows: np.ndarray) -> Batch:

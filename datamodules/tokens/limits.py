@@ -130,7 +130,7 @@ def _longest(tokenizer: DialogueTokenizer, train: Examples, settings: DataSettin
         # Turns are kept or dropped by their estimated length, which may exceed their true length under a chat
         # template. The limit must cover both lengths.
         source = max(source, int(EncodedSplit.lengths(split)[:, 0].max()), int(split.lengths()[:, 0].max()))
-        overhead = split.source_frame + split.turn_frame
+        overhead = split.source_overhead + split.turn_overhead
     return MaxLengths(text, response, source, overhead)
 
 

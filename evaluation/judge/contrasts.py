@@ -152,7 +152,7 @@ def contrast_loss(logits: Tensor, kinds: Tensor) -> Tensor:
     return ranking + calibration
 
 
-def below_the_true(logits: Tensor, kinds: Tensor) -> dict[str, Tensor]:
+def scores_below_true_reply(logits: Tensor, kinds: Tensor) -> dict[str, Tensor]:
     """Return whether each wrong reply scores below the true reply to its context, by kind."""
     below = logits < logits[kinds == TRUE][:, None]
     return {name: below[kinds == kind] for name, kind in WRONG.items()}

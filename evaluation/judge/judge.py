@@ -18,7 +18,7 @@ from evaluation.judge.likelihood import LikelihoodGain
 from evaluation.judge.network import Contexts, Network
 from evaluation.judge.wording import normalised_text, repetition
 from retort_core.errors import UserError
-from retort_core.files import filling, read_versioned_json, remove, weights_hash, write_json
+from retort_core.files import read_versioned_json, remove, staging_folder, weights_hash, write_json
 
 FORMAT = 3  # the version of a saved judge's folder
 RECORD, ENCODER, HEAD, LANGUAGE_MODEL = "judge.json", "encoder", "head.safetensors", "language_model"
@@ -84,7 +84,7 @@ class Judge:
     def save(self, folder: Path, record: dict[str, Any]) -> None:
         for part in (ENCODER, LANGUAGE_MODEL):  # an interrupted save may have left these
             remove(folder / part)
-        with filling(folder) as staged:
+        with staging_folder(folder) as staged:
             self.network.encoder.save_pretrained(staged / ENCODER)
             self.network.tokenizer.save_pretrained(staged / ENCODER)
             save_file(self.network.head.state_dict(), staged / HEAD)

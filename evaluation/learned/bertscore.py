@@ -92,7 +92,7 @@ class BertScore(PairMetric):
             )
         self.loaded, self.layer = name, depth if layer == -1 else layer
         require(0 < self.layer <= depth, "metrics.bertscore.layer", self.layer, f"from 1 to {depth}")
-        self._known.clear()  # the cached scores came from the previous model
+        self._cached_scores.clear()  # the cached scores came from the previous model
 
     def values(self, replies: Replies) -> list[float]:
         if not self.options.model:

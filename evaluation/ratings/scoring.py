@@ -28,7 +28,7 @@ from evaluation.ratings.sheets import (
 from evaluation.scores.published import Published, published_ratings
 from retort_core.errors import UserError
 from retort_core.tables import read_table
-from retort_core.terminal import before_visible
+from retort_core.terminal import unescape_controls
 
 Ratings = dict[tuple[str, str], int]  # one rater's grades, by item and criterion
 
@@ -142,7 +142,9 @@ def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[st
 def _possible_originals(cell: str) -> set[str]:
     """Return a cell's possible original texts. Writing a sheet escapes the text, and reading strips it."""
     return {
-        guess for text in (cell, cell.removeprefix("'"), f"{cell} ") for guess in (text, before_visible(text))
+        guess
+        for text in (cell, cell.removeprefix("'"), f"{cell} ")
+        for guess in (text, unescape_controls(text))
     }
 
 

@@ -10,7 +10,7 @@ from evaluation.statistics.per_dialogue import Sums
 
 # The cap on a reference's mean loss per token. It keeps perplexity finite when mixing with kNN gives a true
 # token zero probability.
-MOST_LOSS = -math.log(1e-30)
+MAX_TOKEN_LOSS = -math.log(1e-30)
 
 
 class Perplexity(Metric):

@@ -18,7 +18,7 @@ _HDLD_TEST_EXAMPLES = {"dailydialog": 3_659, "opensubtitles": 22_413}
 
 
 @dataclass(frozen=True)
-class Setting:
+class ExperimentalSetup:
     """A run's experimental setup, which decides whether a paper's results are comparable with the run's."""
 
     corpus: str
@@ -35,7 +35,7 @@ class Published:
     scores: dict[str, float]
 
 
-def published_scores(setting: Setting, task: str) -> list[Published]:
+def published_scores(setting: ExperimentalSetup, task: str) -> list[Published]:
     """Return a paper's results for this task, if the corpus, training tasks and test split match."""
     paper, tasks = _paper(setting), set(setting.trained_tasks)
     if paper is None or tasks not in ({task}, _MULTILINGUAL):
@@ -75,7 +75,7 @@ def _rows(corpus: str, task: str) -> Iterator[tuple[str, str, dict[str, float]]]
             yield training, system, {name: float(cell) for name, cell in row.items() if cell}
 
 
-def _paper(setting: Setting) -> str | None:
+def _paper(setting: ExperimentalSetup) -> str | None:
     if setting.corpus == "xdailydialog":
         matches_paper = setting.turns != "hdld" and setting.test_dialogues == _XDAILYDIALOG_TEST_DIALOGUES
         return _XDAILYDIALOG if matches_paper else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from retort_core.errors import UserError
-from retort_core.lines import filled_length, read_lines, unescaped
+from retort_core.lines import count_to_last_nonblank, read_lines, unescaped
 from retort_core.tables import cells_of
 
 _SUBWORD = r"(?<=[^\s@])@@(?= |$)|▁|(?<= )##(?=\w)|(?<!\S)Ġ(?=[a-z]{2})"
@@ -34,15 +34,16 @@ def read_aligned(
     for path in references_paths:
         refuse_tables(path, (".csv", ".json", ".jsonl", ".ndjson"))
     files = {path: read_lines(path) for path in references_paths}
-    count, longest = max((filled_length(lines), str(path)) for path, lines in files.items())
+    count, longest = max((count_to_last_nonblank(lines), str(path)) for path, lines in files.items())
     if not count:
         raise UserError(f"{longest} holds no references.")
     predictions = read_lines(predictions_path)
     for path, lines in [(predictions_path, predictions), *files.items()]:
-        if not filled_length(lines) <= count <= len(lines):
+        if not count_to_last_nonblank(lines) <= count <= len(lines):
+            line_count = min(len(lines), max(count, count_to_last_nonblank(lines)))
             raise UserError(
-                f"{path} has {min(len(lines), max(count, filled_length(lines))):,} lines and {longest} has "
-                f"{count:,}. Each example needs a line in every file, blank if it has no text."
+                f"{path} has {line_count:,} lines and {longest} has {count:,}. "
+                "Each example needs a line in every file, blank if it has no text."
             )
         if not keep_marks:
             refuse_artifacts(path, lines, "line")

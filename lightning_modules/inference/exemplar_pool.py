@@ -85,7 +85,7 @@ class ExemplarPool:
         contexts = [_context(self.train, row) for row in rows]
         return self.nearest(task, contexts, self._leak_filter(rows), approximate=True)
 
-    def shown_in(self, data: DialogueData, split: str, examples: Examples) -> Examples:
+    def add_exemplars(self, data: DialogueData, split: str, examples: Examples) -> Examples:
         """Return the split with exemplars in each example's context, for training with exemplars."""
         exemplars = []
         for task, rows in examples.rows_by_task().items():

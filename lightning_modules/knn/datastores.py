@@ -145,7 +145,7 @@ class DatastoreWriter:
     def _fit_and_write(self, rows: np.ndarray, shard: ShardWriter) -> Transform:
         """Fit the transform on these examples, and write their keys without running the model again."""
         local_entries, loader = list[DatastoreEntries](), self.data.batches("train", rows)
-        for batch, states in self.encoder.share_of(loader, "Storing keys"):
+        for batch, states in self.encoder.batches_with_states(loader, "Storing keys"):
             raw_keys = stored_keys(states.keys, self.settings.key_dtype)
             local_entries.append(
                 DatastoreEntries(batch.number, raw_keys, states.tokens.cpu().numpy(), self._origins(batch))
@@ -166,7 +166,9 @@ class DatastoreWriter:
         if not len(rows):
             return
         on_device = transform.to(self.encoder.device) if transform else None
-        for batch, states in self.encoder.share_of(self.data.batches("train", rows), "Storing keys"):
+        for batch, states in self.encoder.batches_with_states(
+            self.data.batches("train", rows), "Storing keys"
+        ):
             keys = on_device(states.keys) if on_device else states.keys
             shard.add(batch.number, keys, states.tokens, self._origins(batch))
 

@@ -82,7 +82,7 @@ class KeyEncoder:
         device, precision = trainer.strategy.root_device, trainer.precision_plugin.forward_context
         return cls(generator, data, settings, provenance, device, precision)
 
-    def share_of(self, loader: SplitLoader, title: str) -> Iterator[tuple[Batch, TokenStates]]:
+    def batches_with_states(self, loader: SplitLoader, title: str) -> Iterator[tuple[Batch, TokenStates]]:
         """Yield this process's batches with their states. `title` labels the progress bar."""
         with progress_bar(title, len(loader), self.shows_progress and ranks.rank() == 0) as advance:
             for batch in loader:

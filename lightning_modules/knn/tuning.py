@@ -102,7 +102,7 @@ def _search_validation(encoder: KeyEncoder, retriever: Retriever, rows: np.ndarr
         log-probabilities, and the final hidden states. On other ranks, an empty list.
     """
     parts = {}
-    for batch, states in encoder.share_of(encoder.data.batches("valid", rows), "Tuning kNN"):
+    for batch, states in encoder.batches_with_states(encoder.data.batches("valid", rows), "Tuning kNN"):
         scores = encoder.logits(states.final).log_softmax(dim=1).gather(1, states.tokens[:, None])
         neighbours = retriever.neighbours(states.keys)
         columns = (

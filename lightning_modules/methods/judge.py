@@ -11,7 +11,12 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from evaluation.judge.contrasts import ContrastiveBatch, ContrastiveBatches, below_the_true, contrast_loss
+from evaluation.judge.contrasts import (
+    ContrastiveBatch,
+    ContrastiveBatches,
+    contrast_loss,
+    scores_below_true_reply,
+)
 from evaluation.judge.network import Contexts, Network
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training.optimiser import Schedule, make_optimiser
@@ -67,7 +72,7 @@ class JudgeTraining(LightningModule):
 
     def validation_step(self, batch: ContrastiveBatch, _: int) -> None:
         """Log, for each kind of negative, the percentage that score below the true response."""
-        for name, below in below_the_true(*self._logits(batch)).items():
+        for name, below in scores_below_true_reply(*self._logits(batch)).items():
             if len(below):
                 self.log(f"valid/{name}", 100 * below.float().mean(), batch_size=len(below))
 

@@ -48,7 +48,7 @@ def audit(
     # If model.pretrained is an earlier run, that run's training data also counts as a source of leaks.
     corpus = limited(with_ancestry(read_corpus(values), model.pretrained, model.revision), data.limit)
     leak_checks = held_out_findings(corpus, data.leak_threshold)
-    audited = AuditedCorpus.judged(corpus, leak_checks, data)
+    audited = AuditedCorpus.from_findings(corpus, leak_checks, data)
     counts, utterances_by_language = split_counts(corpus, audited, data), utterance_counts(corpus.splits)
     if as_json:
         typer.echo(json.dumps({"splits": counts, "languages": utterances_by_language}, indent=2))

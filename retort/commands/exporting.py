@@ -28,7 +28,7 @@ from retort.run.ancestry import origin_of
 from retort.run.opening import open_run
 from retort.run.run import Run
 from retort_core.errors import UserError
-from retort_core.files import filling
+from retort_core.files import staging_folder
 from retort_core.text import UNKNOWN_WORD
 
 _CHECKED_CONTEXTS = 200
@@ -66,7 +66,7 @@ def export_run(path: Path, target: Path, knn: bool = False) -> list[str]:
     card = model_card(run, config, labels, left_out, differences, knn)
     origin = origin_of(run)
     origin.write_into(model.config)
-    with filling(target) as staged:
+    with staging_folder(target) as staged:
         model.save_pretrained(staged)
         plain.save_pretrained(staged)
         if knn:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from datamodules.audit.audited import AuditedCorpus, limited
-from datamodules.audit.terms import audit_language, read_in
+from datamodules.audit.terms import audit_language, only_in_language
 from datamodules.dialogue import Corpus
 from datamodules.examples import cut_splits
 from retort.config.overrides import Overrides
@@ -71,7 +71,11 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
     test = other.splits["test"]
     # The leak check uses one language, which both corpora must have.
     language = audit_language([name for name in test[0].utterances if name in splits["train"][0].utterances])
-    to_audit = {"train": read_in(language, splits["train"]), "valid": [], "test": read_in(language, test)}
+    to_audit = {
+        "train": only_in_language(language, splits["train"]),
+        "valid": [],
+        "test": only_in_language(language, test),
+    }
     audited = AuditedCorpus.audit(Corpus(to_audit), replace(new, limit=None, dedupe=False))
     note = f"The model was trained on {old.name}. {_OTHER_CORPUS_NOTE}"
     corpus = AuditedCorpus(

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from datamodules.audit.audited import HELD_OUT, AuditedCorpus, Finding
-from datamodules.audit.terms import judged_text
+from datamodules.audit.terms import audited_text
 from datamodules.dialogue import Corpus, Dialogue
 from datamodules.examples import Examples
 from datamodules.settings import DataSettings
@@ -152,7 +152,7 @@ def print_closest_pairs(
             table.add_column(f"{split} dialogue {number + 1}: {similarity_text}", ratio=1)
             table.add_column(f"train dialogue {closest + 1}", ratio=1)
             sides = (corpus.splits[split][number], corpus.splits["train"][closest])
-            rows = list(zip_longest(*map(judged_text, sides), fillvalue=""))
+            rows = list(zip_longest(*map(audited_text, sides), fillvalue=""))
             for turns in rows[:_PAIR_TURNS_SHOWN]:
                 table.add_row(*(plain(_truncated(turn, _PAIR_CHARACTERS)) for turn in turns))
             if len(rows) > _PAIR_TURNS_SHOWN:

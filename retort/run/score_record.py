@@ -21,7 +21,7 @@ from evaluation.metric import Metric
 from evaluation.protocols import VALIDATION_PART
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
-from evaluation.scores.published import Setting
+from evaluation.scores.published import ExperimentalSetup
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues
 from evaluation.statistics.per_dialogue import statistic_from_json
 from retort.config.values import Values
@@ -115,7 +115,7 @@ class TaskRecord:
     contexts: str
     responses: str
     dialogues: TaskDialogues
-    published: Setting | None
+    published: ExperimentalSetup | None
     scores: SubsetScores
     statistics: list[Values]
     diagnostics: Values = field(default_factory=dict)

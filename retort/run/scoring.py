@@ -17,7 +17,7 @@ from evaluation.predictions import Prediction
 from evaluation.protocols import lasting_parts, signature
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
-from evaluation.scores.published import Setting
+from evaluation.scores.published import ExperimentalSetup
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues, by_task, describe_references
 from evaluation.statistics.per_dialogue import Means, Sums, ratio, statistic_from_json, statistic_to_json
 from evaluation.training_text import TrainingText
@@ -267,14 +267,14 @@ def _replies_hash(record: ScoreRecord) -> str:
     return short_hash(results.replies for results in record.tasks.values())
 
 
-def _setup_for_papers(run: Run, examples: int) -> Setting | None:
+def _setup_for_papers(run: Run, examples: int) -> ExperimentalSetup | None:
     """Describe the test setup, for finding comparable figures in papers. Return None if it is nonstandard."""
     settings, data = run.values["data"], run.record["data"]
     if run.evaluated_split != "test":
         return None
     if settings["limit"] or settings["dedupe"] or settings["test_examples"] or data.get("added_dialogues"):
         return None
-    return Setting(
+    return ExperimentalSetup(
         settings["name"], settings["tasks"], settings["turns"], data["dialogues"]["test"], examples
     )
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from datamodules.examples import FEWEST_EXAMPLES
+from datamodules.examples import MIN_SELECTION_EXAMPLES
 from evaluation.metric import Metric
 from evaluation.scores.perplexity import incomparable_likelihoods
 from evaluation.scores.subsets import TaskDialogues
@@ -165,7 +165,7 @@ def _mean_scores(
         dialogues = TaskDialogues.shared([record.tasks[task].dialogues for record in all_records])
         units = dialogues.units(RANKED_SUBSET, metric)
         count = sum(dialogues.sizes[position] for unit in units for position in unit)
-        if count < min(FEWEST_EXAMPLES, sum(dialogues.sizes)):
+        if count < min(MIN_SELECTION_EXAMPLES, sum(dialogues.sizes)):
             raise too_few_examples_error()
         for candidate, seeds in records.items():
             for record in seeds:
@@ -178,6 +178,7 @@ def _mean_scores(
 
 def too_few_examples_error() -> UserError:
     return UserError(
-        f"A search needs {FEWEST_EXAMPLES} novel validation examples in each task, and there are fewer. Use "
-        "more validation dialogues, or remove their near copies from training with data.dedupe=novel."
+        f"A search needs {MIN_SELECTION_EXAMPLES} novel validation examples in each task, and there are "
+        "fewer. Use more validation dialogues, or remove their near copies from training with "
+        "data.dedupe=novel."
     )

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from evaluation.scores.published import Setting, published_scores
+from evaluation.scores.published import ExperimentalSetup, published_scores
 
-DAILYDIALOG = Setting("dailydialog", ["en-en"], "hdld", test_dialogues=1000, test_examples=3659)
-XDAILYDIALOG = Setting("xdailydialog", ["en-en"], "all", test_dialogues=996, test_examples=6720)
+DAILYDIALOG = ExperimentalSetup("dailydialog", ["en-en"], "hdld", test_dialogues=1000, test_examples=3659)
+XDAILYDIALOG = ExperimentalSetup("xdailydialog", ["en-en"], "all", test_dialogues=996, test_examples=6720)
 
 
 def bleu4(setting, task="en-en"):

@@ -52,7 +52,7 @@ def test_a_training_example_gets_no_exemplar_that_gives_its_response_away(data, 
     places = {
         (train.past(row)[-1], train.response(row)): int(train.dialogue[row]) for row in range(len(train))
     }
-    *shown, last = pool.shown_in(data, "train", train).past(0)
+    *shown, last = pool.add_exemplars(data, "train", train).past(0)
     assert last == QUESTION and len(shown) == 6
     assert not {places[pair] for pair in zip(shown[::2], shown[1::2], strict=True)} & {0, NEAR_COPY, REWORDED}
     assert not any("behind the fish market" in text.lower() for text in shown)

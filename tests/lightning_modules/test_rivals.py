@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from datamodules.batch import Padded
 from lightning_modules.inference.generator import ConfiguredGenerator
 from lightning_modules.methods.d2gpo import D2gpoOptions, prior, word_vectors
-from lightning_modules.methods.prophetchat.talks import talks_of
+from lightning_modules.methods.prophetchat.talks import tokenized_dialogues
 from lightning_modules.methods.regdg import with_future
 from lightning_modules.saving import decodes_as_it_scores
 from lightning_modules.seq2seq import Seq2Seq
@@ -343,7 +343,7 @@ def test_prophetchats_parts_have_their_plain_losses():
         states = prophet.selector.encoder(input_ids=torch.cat([*said, tag])[None]).last_hidden_state[0]
         return torch.cat([states.mean(dim=0), states[-1 - len(said[-1]) : -1].mean(dim=0)])
 
-    for row, talk in enumerate(talks_of(forward.source, forward.prefix)):
+    for row, talk in enumerate(tokenized_dialogues(forward.source, forward.prefix)):
         past, (tag, *later) = turns_of(forward.source, row), turns_of(batch.future, row)
         sources = {"main": (prophet.from_past, past[1:]), "backward": (prophet.from_future, later[:1])}
         for name, (backbone, said) in sources.items():
@@ -366,7 +366,9 @@ def test_prophetchats_gate_learns_the_mixture_on_imagined_futures():
     prophet, forward = method.prophet, batch.forward
     futures = [
         own[0].utterances[0] + own[0].tail
-        for own in prophet.imagine(talks_of(forward.source, forward.prefix), method.example_seeds(batch))
+        for own in prophet.imagine(
+            tokenized_dialogues(forward.source, forward.prefix), method.example_seeds(batch)
+        )
     ]
     backward = replace(forward, source=Padded.of(list(map(np.array, futures)), prophet.layout.pad))
     states = prophet.from_past.target_states(forward), prophet.from_future.target_states(backward)

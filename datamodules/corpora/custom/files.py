@@ -9,12 +9,12 @@ from datamodules.corpora.custom.messages import Conversation, Message
 from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
 from datamodules.corpora.custom.parlai import read_episodes
 from datamodules.corpora.custom.records import RecordReader
-from datamodules.corpora.custom.selection import selected_names
+from datamodules.corpora.custom.selection import names_in_select
 from datamodules.corpora.custom.speakers import with_names
 from datamodules.corpora.custom.times import TimeOrder
 from datamodules.corpora.custom.trees import marked_as_tree
 from datamodules.corpora.custom.values import shown
-from datamodules.corpora.eou import divided_lines, split_lines, split_turns
+from datamodules.corpora.eou import lines_with_separator, split_lines, split_turns
 from datamodules.corpora.file_formats import (
     FORMAT_OF_SUFFIX,
     Record,
@@ -25,7 +25,7 @@ from datamodules.corpora.file_formats import (
 from datamodules.corpora.sources import JoinedFiles, Source
 from retort_core.errors import UserError
 from retort_core.json_values import starts_like_json
-from retort_core.lines import MAX_UNPACKED_BYTES, filled_length
+from retort_core.lines import MAX_UNPACKED_BYTES, count_to_last_nonblank
 from retort_core.tables import HEADER_SEARCH_LINES, Header, find_header, rows_below
 
 _QUOTES_ADVICE = (
@@ -102,17 +102,17 @@ class _File:
         if options.group_column:
             columns += options.group_column.split(",")
         # The column names by which a line is recognised as a header.
-        self._names = [*options.dialogue_column.split(","), *columns, *selected_names(options), *KNOWN_NAMES]
+        self._names = [*options.dialogue_column.split(","), *columns, *names_in_select(options), *KNOWN_NAMES]
         self.format = self._format()
 
     def lines(self) -> Iterator[tuple[int, tuple[str, ...]]]:
         """Return the turns on each line of a text file. If no responses are needed, 0 or 1 turns suffice."""
-        source, separator = self.source, self.options.between_turns
+        source, separator = self.source, self.options.separator_pattern
         if self.options.select is not None:
             raise UserError(f"data.select is set, but {source} is text, which has no records.")
         if not self._reader.needs_responses:
             lines = list(source.lines())
-            turns = (tuple(split_turns(line, separator)) for line in lines[: filled_length(lines)])
+            turns = (tuple(split_turns(line, separator)) for line in lines[: count_to_last_nonblank(lines)])
             return enumerate(turns, 1)
         head = [line for line in self._head() if line.strip()]
         if head and not any(map(separator.search, head)):
@@ -120,7 +120,7 @@ class _File:
                 f"{source} has no {self.options.separator} between turns. It starts: {shown(head[0])}\n"
                 f"{_LINE_CHOICES}"
             )
-        return split_lines(divided_lines(source, separator), source, separator)
+        return split_lines(lines_with_separator(source, separator), source, separator)
 
     def _head(self) -> list[str]:
         return list(islice(self.source.lines(longest=MAX_UNPACKED_BYTES), HEADER_SEARCH_LINES))
@@ -139,7 +139,7 @@ class _File:
             return "table"
         if header and any(map(header.column, self._names)) and header.has_plain_names:
             return "table" if by_suffix or len(header.names) > 1 else "text"
-        has_turn_separator = any(map(self.options.between_turns.search, head))
+        has_turn_separator = any(map(self.options.separator_pattern.search, head))
         return "table" if by_suffix and not has_turn_separator else "text"
 
     def records(self) -> Iterator[Record]:
@@ -158,7 +158,7 @@ class _File:
                 f"{shown(lines[header.start])}. If each line is a dialogue, set data.separator to tab or to "
                 "the marker between its turns."
             )
-        header.refuse_twins(self._names, str(self.source))
+        header.refuse_duplicate_columns(self._names, str(self.source))
         return rows_below(header, lines, str(self.source), self.options.quotes, _QUOTES_ADVICE)
 
     def _has_dialogue_columns(self, header: Header) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from datamodules.corpora.custom.layouts import Layout
-from datamodules.corpora.custom.messages import NOWHERE, Message, MessagePosition, role_of, spoken
+from datamodules.corpora.custom.messages import NO_POSITION, Message, MessagePosition, make_message, role_of
 from datamodules.corpora.custom.options import CustomOptions
 from datamodules.corpora.custom.values import (
     BadRecord,
@@ -87,8 +87,8 @@ class MessageReader:
         if _TRANSCRIPT_START.match(value) and "\n\nAssistant:" in value:
             parts = _TRANSCRIPT_TURN.split(value.strip())[1:]
             return [turn for turn in zip(parts[1::2], parts[::2], strict=True) if turn[0].strip()]
-        is_divided = not self.needs_responses or self.options.between_turns.search(value)
-        return split_turns(value, self.options.between_turns) if is_divided else None
+        is_divided = not self.needs_responses or self.options.separator_pattern.search(value)
+        return split_turns(value, self.options.separator_pattern) if is_divided else None
 
     def messages(self, line: int, items: list[Any], mask: Any = None) -> list[Message]:
         """Convert items to messages. If `mask` is a list, an item whose entry is 0 is never a response."""
@@ -110,7 +110,7 @@ class MessageReader:
                     "as a dialogue"
                 )
             elif isinstance(item, tuple):  # a turn of a transcript
-                item_messages = [spoken(line, text_of(item[0]), item[1])]
+                item_messages = [make_message(line, text_of(item[0]), item[1])]
             else:
                 item_messages = [Message(line, text_of(item))]
             if weights and not _may_be_response(weights[index], "a message's weight"):
@@ -128,10 +128,14 @@ class MessageReader:
         """
         content, speaker = item.get(layout.text), item.get(layout.speaker, "")
         if layout.is_bare and isinstance(content, str) and isinstance(speaker, str):  # the common case
-            return [spoken(line, text_of(content), speaker)]
+            return [make_message(line, text_of(content), speaker)]
         if layout.lacking == "speaker_column" and content:
             raise _missing_field_error(self.options.speaker_column, item)
-        speaker, role, position = _speaker_name(speaker), _speaker_name(item.get(layout.role, "")), NOWHERE
+        speaker, role, position = (
+            _speaker_name(speaker),
+            _speaker_name(item.get(layout.role, "")),
+            NO_POSITION,
+        )
         if layout.time or layout.id:
             time = item.get(layout.time)
             if isinstance(time, str) and ":" not in time and ":" in str(item.get(layout.clock)):
@@ -144,10 +148,10 @@ class MessageReader:
             tools.append(("tool_call", _as_json(calls)))
         learnt = not layout.weight or _may_be_response(item[layout.weight], layout.weight)
         text_messages = (
-            [spoken(line, text, speaker, role, learnt, position)] if not tools or text.strip() else []
+            [make_message(line, text, speaker, role, learnt, position)] if not tools or text.strip() else []
         )
         return text_messages + [
-            spoken(line, value, speaker if kind == "tool_call" else "", kind, place=position)
+            make_message(line, value, speaker if kind == "tool_call" else "", kind, place=position)
             for kind, value in tools
         ]
 

@@ -33,7 +33,7 @@ class MessagePosition(NamedTuple):
     grounding: str = ""  # becomes the dialogue's grounding, if this is the dialogue's first message
 
 
-NOWHERE = MessagePosition()  # for a message that has none of these fields
+NO_POSITION = MessagePosition()  # for a message that has none of these fields
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class Message:
     speaker: str | None = None  # normalised by `fold_speaker`
     role: str | None = None  # user, assistant, tool or system, if the file says so
     learnt: bool = True  # whether the message may be a response to train on; if false, it is only context
-    place: MessagePosition = NOWHERE
+    place: MessagePosition = NO_POSITION
     turn: float = 0.0  # the turn number, if the file gives one
     group: str = ""  # the fallback for `Conversation.group`, if this is the first message
 
@@ -61,8 +61,13 @@ class Conversation(NamedTuple):
     group: str = ""
 
 
-def spoken(
-    line: int, text: str, speaker: str, role: str = "", learnt: bool = True, place: MessagePosition = NOWHERE
+def make_message(
+    line: int,
+    text: str,
+    speaker: str,
+    role: str = "",
+    learnt: bool = True,
+    place: MessagePosition = NO_POSITION,
 ) -> Message:
     """Build a Message, normalising the speaker and role. A tool call is never a response to train on."""
     name, known_role, is_call = _identify_speaker(speaker, role)

@@ -91,7 +91,7 @@ class CustomOptions:
         return None if self.select is None else jmespath.compile(self.select)
 
     @cached_property
-    def between_turns(self) -> re.Pattern[str]:
+    def separator_pattern(self) -> re.Pattern[str]:
         names = {"tab": "\t", r"\t": "\t", "newline": "\n", r"\n": "\n"}
         return re.compile(re.escape(names.get(self.separator.lower(), self.separator)), re.IGNORECASE)
 

@@ -10,7 +10,7 @@ from datamodules.corpora.custom.layouts import Layout
 from datamodules.corpora.custom.message_fields import MessageReader
 from datamodules.corpora.custom.messages import Conversation, Message
 from datamodules.corpora.custom.values import BadRecord, Fields, list_in, shown, structure_in, text_of
-from datamodules.corpora.eou import unmarked
+from datamodules.corpora.eou import without_separators
 
 
 def list_response_fault(layout: Layout, value: Any) -> str:
@@ -31,7 +31,7 @@ def list_response_fault(layout: Layout, value: Any) -> str:
     )
 
 
-def texts_listed(value: Any) -> int:
+def text_list_length(value: Any) -> int:
     """Return the length of a list of texts, which may be written as a string. Return 0 for other values."""
     items = list_in(value) or ()
     return 0 if any(isinstance(item, dict) for item in items) else len(items)
@@ -43,7 +43,7 @@ def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) 
         chosen = reader.messages(line, _response_turns(reader, record[layout.chosen], may_be_transcript=True))
         past, answer = _split_preference(past, chosen)
     elif reader.needs_responses:
-        if isinstance(response := record[layout.response], list) and texts_listed(response) > 1:
+        if isinstance(response := record[layout.response], list) and text_list_length(response) > 1:
             raise BadRecord(list_response_fault(layout, response))
         answer = reader.messages(line, _response_turns(reader, response))
     for message in past:
@@ -63,7 +63,9 @@ def _context_turns(reader: MessageReader, record: Fields, layout: Layout) -> lis
     if layout.rest_of_context:
         context = f"{text_of(context).strip()}\n\n{text_of(record[layout.rest_of_context]).strip()}"
     if (turns := reader.turns_in(context)) is None:
-        turns = [unmarked(text_of(context), reader.options.between_turns)] if layout.context else []
+        turns = (
+            [without_separators(text_of(context), reader.options.separator_pattern)] if layout.context else []
+        )
     return items + turns
 
 
@@ -74,7 +76,7 @@ def _response_turns(reader: MessageReader, value: Any, may_be_transcript: bool =
     is_message = isinstance(first, dict) and (layout := reader.layout(first)).text and layout.role
     is_transcript = may_be_transcript and isinstance(value, str) and "\n\nAssistant:" in value
     turns = reader.turns_in(value) if is_message or is_transcript or isinstance(value, list) else None
-    return [unmarked(text_of(value), reader.options.between_turns)] if turns is None else turns
+    return [without_separators(text_of(value), reader.options.separator_pattern)] if turns is None else turns
 
 
 def _split_preference(past: list[Message], chosen: list[Message]) -> tuple[list[Message], list[Message]]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from datamodules.corpora.custom.messages import Conversation, spoken
+from datamodules.corpora.custom.messages import Conversation, make_message
 from datamodules.corpora.sources import Source
 
 _NUMBERED = re.compile(r"\s*(\d+)\s([^\t]*)\t?([^\t]*)")
@@ -50,7 +50,7 @@ def _conversation(episode: list[tuple[int, str, str]]) -> Conversation:
         utterance = "\n".join(
             part for part in parts if not part.startswith((_RESPONDER_PERSONA, _PARTNER_PERSONA))
         )
-        messages += [spoken(line, utterance, "user"), spoken(line, answer, "assistant")]
+        messages += [make_message(line, utterance, "user"), make_message(line, answer, "assistant")]
     messages = [message for message in messages if message.text.strip() not in ("", "__SILENCE__")]
     return Conversation(episode[0][0], messages, " ".join(persona))
 

@@ -15,7 +15,7 @@ from datamodules.corpora.custom.layouts import Layout
 from datamodules.corpora.custom.message_fields import MessageReader
 from datamodules.corpora.custom.messages import Conversation
 from datamodules.corpora.custom.options import NO_COLUMN, CustomOptions
-from datamodules.corpora.custom.pairs import list_response_fault, read_pair, texts_listed
+from datamodules.corpora.custom.pairs import list_response_fault, read_pair, text_list_length
 from datamodules.corpora.custom.selection import selected
 from datamodules.corpora.custom.utterance_rows import UtteranceRows
 from datamodules.corpora.custom.values import BadRecord, Fields, fields_shown, list_in, number_of, shown
@@ -145,7 +145,7 @@ class RecordReader(MessageReader):
                 self.used.update([layout.persona, layout.grounding, *layout.dialogue_id, *layout.group])
             return self._dialogue(line, {name: list_in(field) or field for name, field in record.items()}, {})
         # A photo or a call has no text field. If earlier rows were utterances, this row is an utterance too.
-        is_textless = layout.is_placed and self._rows.has_begun and not (layout.text or layout.is_pair)
+        is_textless = layout.is_placed and self._rows.has_rows and not (layout.text or layout.is_pair)
         if not (layout.is_utterance or is_textless) or (isinstance(text, list) and not layout.speaker):
             if layout.is_pair:
                 return self._pair(line, record, layout)
@@ -202,7 +202,7 @@ class RecordReader(MessageReader):
         return None if is_masked or self._is_wrong(record, layout) else read_pair(self, line, record, layout)
 
     def _note_listed_response(self, line: int, response: Any, layout: Layout) -> None:
-        if isinstance(response, str) and (length := texts_listed(response)):
+        if isinstance(response, str) and (length := text_list_length(response)):
             if not self._list_lengths:
                 self._list_response_error = (
                     f"{self.source.at(line)}: {list_response_fault(layout, response)}."

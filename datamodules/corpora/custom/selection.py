@@ -32,7 +32,7 @@ class _Functions(functions.Functions):
 _JMESPATH_OPTIONS = jmespath.Options(custom_functions=_Functions())
 
 
-def selected_names(options: CustomOptions) -> list[str]:
+def names_in_select(options: CustomOptions) -> list[str]:
     """Return the possible column names in `data.select`, which help to recognise a table's header line."""
     return [quoted or word for quoted, word in re.findall(r'"([^"]+)"|(\w+)', options.select or "")]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from datamodules.corpora.custom.messages import Conversation, Message, fold_speaker, role_of, spoken
+from datamodules.corpora.custom.messages import Conversation, Message, fold_speaker, make_message, role_of
 from datamodules.corpora.custom.options import ANY_SPEAKER, CustomOptions
 
 # Up to three words and a colon, but not the colon of 10:30 or https://.
@@ -24,7 +24,7 @@ def with_names(conversations: Iterable[Conversation], options: CustomOptions) ->
         map(_look_like_speakers, name_lists)
     )
     file_uses_names = has_names and 2 * sum(map(bool, name_lists)) > len(name_lists)
-    turns_wrap = options.between_turns.search("\n") is not None
+    turns_wrap = options.separator_pattern.search("\n") is not None
     for conversation in chain(sample, rest):
         if file_uses_names or _look_like_speakers(_names(conversation.messages)):
             conversation = conversation._replace(messages=list(_named(conversation.messages, turns_wrap)))
@@ -67,7 +67,7 @@ def _named(messages: Sequence[Message], turns_wrap: bool) -> Iterator[Message]:
             yield message
         else:
             text = message.text[name.end() :] if name else message.text
-            named = spoken(message.line, text, speaker, learnt=message.learnt, place=message.place)
+            named = make_message(message.line, text, speaker, learnt=message.learnt, place=message.place)
             named.group = message.group
             yield named
 

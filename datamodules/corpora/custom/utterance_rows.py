@@ -28,7 +28,7 @@ class UtteranceRows:
         # A block is a run of adjacent rows with one dialogue id. These are the line numbers of each block
         # whose id appeared earlier, if no column orders the rows.
         self._repeated_blocks: list[list[int]] = []
-        self._in_repeated_block = self.has_parents = self.has_begun = False
+        self._in_repeated_block = self.has_parents = self.has_rows = False
 
     def add(self, line: int, row: Fields, layout: Layout, section: int, grounding: str, group: str) -> None:
         """Store one row.
@@ -40,7 +40,7 @@ class UtteranceRows:
         if "" in id_cells:
             raise BadRecord(f"the {layout.dialogue_id[id_cells.index('')]} cell is empty")
         dialogue_id = "\t".join(id_cells)
-        self.has_begun = True
+        self.has_rows = True
         self.has_parents |= bool(layout.parent)
         if self._previous != (dialogue_id, section):
             self._previous = (dialogue_id, section)

@@ -21,7 +21,7 @@ from lightning_modules.inference.decoding import Steps, generate
 from lightning_modules.inference.generator import Generator, Hypothesis
 from lightning_modules.inference.seeding import child_seeds, given_or_drawn
 from lightning_modules.methods.prophetchat.selector import Selector
-from lightning_modules.methods.prophetchat.talks import TokenizedDialogue, as_direction, talks_of
+from lightning_modules.methods.prophetchat.talks import TokenizedDialogue, as_direction, tokenized_dialogues
 from lightning_modules.settings import DecodeSettings
 from lightning_modules.training.memory import TokenBytes
 from retort_core.errors import require
@@ -128,7 +128,7 @@ class Prophet(Generator):
 
     @torch.no_grad()
     def candidates(self, batch: Batch, decode: DecodeSettings, n: int) -> list[list[Hypothesis]]:
-        talks, kept = talks_of(batch.forward.source, batch.forward.prefix), self.kept
+        talks, kept = tokenized_dialogues(batch.forward.source, batch.forward.prefix), self.kept
         seeds = given_or_drawn(batch.forward.source.seeds, len(talks))
         past = self.direction([talk for talk in talks for _ in range(kept)])
         future = self.direction([talk for futures in self.imagine(talks, seeds) for talk in futures])
@@ -150,7 +150,7 @@ class Prophet(Generator):
 
     def log_probabilities(self, forward: Direction) -> Tensor:
         """Return log-probabilities (target tokens, vocabulary), given each row's best imagined future."""
-        talks = talks_of(forward.source, forward.prefix)
+        talks = tokenized_dialogues(forward.source, forward.prefix)
         futures = [best for best, *_ in self.imagine(talks, forward.source.seeds)]
         backward = replace(forward, source=self.direction(futures).source)
         states = [self.from_past.target_states(forward), self.from_future.target_states(backward)]

@@ -20,7 +20,7 @@ from lightning_modules.backbones.backbone import Shape
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.inference.generator import Generator
 from lightning_modules.methods.prophetchat.generator import Prophet, ProphetOptions
-from lightning_modules.methods.prophetchat.talks import TokenizedDialogue, talks_of
+from lightning_modules.methods.prophetchat.talks import TokenizedDialogue, tokenized_dialogues
 from lightning_modules.phases import Phase
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import OptimSettings
@@ -78,11 +78,12 @@ class ProphetChat(Seq2Seq):
             }
         assert batch.future is not None
         futures = [
-            talk._replace(utterances=talk.utterances[:1]) for talk in talks_of(batch.future, forward.prefix)
+            talk._replace(utterances=talk.utterances[:1])
+            for talk in tokenized_dialogues(batch.future, forward.prefix)
         ]
         backward = replace(forward, source=prophet.direction(futures).source)
         logits = prophet.from_future.logits(prophet.from_future.target_states(backward))
-        talks, responses = talks_of(forward.source, forward.prefix), forward.target.rows()
+        talks, responses = tokenized_dialogues(forward.source, forward.prefix), forward.target.rows()
         choices = [
             [response, self.other_utterance(talk, row)]
             for talk, response, row in zip(talks, responses, batch.rows.tolist(), strict=True)

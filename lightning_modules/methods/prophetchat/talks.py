@@ -33,7 +33,7 @@ class TokenizedDialogue(NamedTuple):
         return self._replace(head=layout.source_start, utterances=[utterance])
 
 
-def talks_of(source: Padded, prefix: torch.Tensor) -> list[TokenizedDialogue]:
+def tokenized_dialogues(source: Padded, prefix: torch.Tensor) -> list[TokenizedDialogue]:
     """Split a batch of padded contexts into a talk per row."""
     assert source.turns is not None
     talks = []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from datamodules.queries import Query
 from datamodules.tokens.tokenizer import clipped
-from evaluation.scores.perplexity import MOST_LOSS
+from evaluation.scores.perplexity import MAX_TOKEN_LOSS
 from retort.pipeline.stages.test import SystemStage, answer_queries
 from retort.run.diagnostics import publish_likelihoods
 from retort.run.publishing import Scores
@@ -47,7 +47,7 @@ class ScoreReferences(SystemStage):
         short_enough = [query for query in queries if lengths[query.number] <= max_tokens]
         reference_losses = answer_queries(system, f"Scoring with {system.name}", losses, short_enough)
         loss_and_length = {
-            query.number: (round(min(loss, MOST_LOSS * lengths[query.number]), 5), lengths[query.number])
+            query.number: (round(min(loss, MAX_TOKEN_LOSS * lengths[query.number]), 5), lengths[query.number])
             for query, loss in zip(short_enough, reference_losses, strict=True)
         }
         return {
