@@ -31,11 +31,11 @@ from retort.pipeline.trainers import make_trainer
 from speed.inputs import prepared
 from speed.measuring import Figures, in_own_process
 
-# Each rate gave its side the lowest validation perplexity. docs/performance.md lists the other rates.
+# The peak learning rates, chosen by validation perplexity. docs/performance.md lists the rates tried.
 STOCK_RATE, RETORT_RATE = 6e-3, 1e-2
 # The learning rate decays to zero at the last step, so a shorter training is a new run and not an early stop.
 # Retort trains for these shares of the baseline's steps, in turn, until it reaches the baseline's perplexity.
-STEP_SHARES = (0.5, 0.6, 0.7, 0.85, 1.0)
+STEP_SHARES = (0.6, 0.7, 0.85, 1.0)
 _WARMUP_SHARE = 0.15
 _IGNORED_LABEL = -100  # the label that the loss of `transformers` skips
 
@@ -76,8 +76,11 @@ def retort_fit(config: Config, method: Seq2Seq, data: DialogueData) -> float:
 
 def stock_fit(config: Config, method: Seq2Seq, data: DialogueData) -> float:
     """Train the method's `transformers` model in place with `Seq2SeqTrainer`. Return the CPU seconds."""
-    split, optim, model = data.encoded("train"), config.optim, method.backbone.model
-    examples: Any = [_stock_example(split.batch(row[None]).forward) for row in np.arange(len(split.examples))]
+    split, optim = data.encoded("train"), config.optim
+    model: Any = method.backbone.model
+    examples: Any = [
+        _stock_example(split.batch(np.array([row])).forward) for row in range(len(split.examples))
+    ]
     model.config.use_cache = False  # training needs no key-value cache, and filling it would take time
     with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         arguments = Seq2SeqTrainingArguments(
