@@ -1,4 +1,4 @@
-"""Maximum-likelihood training, in the LightningModule that every training method extends.
+"""The LightningModule for maximum-likelihood training. Every other training method is a subclass of it.
 
 The backbone is the network that is trained. The generator is the network that replies at inference, which is
 usually the backbone. An optimiser step has one or more batches, and each batch takes one forward and backward
@@ -46,7 +46,7 @@ from retort_core.lightning_internals import attached_trainer, total_batch_index
 class Seq2Seq(LightningModule):
     """Trains a backbone by maximum likelihood.
 
-    A new method overrides `loss_terms`, and any `configure_` hooks that it needs.
+    A new training method overrides `loss_terms`, and any `configure_` hooks that it needs.
 
     Args:
         backbone: The model that the `model` settings describe.
@@ -104,8 +104,8 @@ class Seq2Seq(LightningModule):
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         """Compute the loss terms of one batch.
 
-        Average with `batch.forward.mean`. It gives every token of a step the same weight, across all of the
-        step's batches and devices.
+        Average per-token losses with `batch.forward.mean`. It gives every token of a step the same weight,
+        across all of the step's batches and devices.
 
         Args:
             batch: Training examples, with the extra inputs that `views` asks for.
@@ -121,7 +121,8 @@ class Seq2Seq(LightningModule):
     def uses_chunked_loss(self) -> bool:
         """Whether `loss_terms` computes logits only in chunks, so that a pass has room for more tokens.
 
-        A method that overrides `loss_terms` is assumed to hold all the logits, unless it sets this to True.
+        A method that overrides `loss_terms` is assumed to compute all of the logits at once, unless it sets
+        this to True.
         """
         return type(self).loss_terms is Seq2Seq.loss_terms
 
@@ -175,8 +176,8 @@ class Seq2Seq(LightningModule):
     def chunked_losses(self, states: Tensor, target: Padded) -> Tensor:
         """Apply the backbone's output layer and `token_losses`, without holding all of the logits at once.
 
-        The tokens are divided into chunks that fit in the device's memory. The values and the gradients are
-        those of the whole logits.
+        The tokens are divided into chunks that fit in the device's memory. Chunking changes neither the
+        values nor the gradients.
 
         Args:
             states: (target tokens, width), such as `backbone.target_states(batch.forward)`.
@@ -243,7 +244,7 @@ class Seq2Seq(LightningModule):
 
     def training_step(self, step: Step, _: int) -> dict[str, Any]:
         trainer = self.trainer
-        # Dropout depends only on the step, so a resumed run needs no saved random state.
+        # Reseed at every step, so that a resumed run draws the same dropout masks without saved RNG state.
         seed_torch(self.spec.seed, total_batch_index(trainer), trainer.global_rank, self._phase_number)
         self._figures = {}
         # The number of passes in a step depends on its examples' lengths, but Lightning can only accumulate a
@@ -281,7 +282,7 @@ class Seq2Seq(LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        """Clip the gradients. A limit that is set on the Trainer overrides the limit in `self.spec`."""
+        """Clip the gradients. The Trainer's `gradient_clip_val`, if set, overrides that of `self.spec`."""
         limit = self.spec.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
         by_value = gradient_clip_algorithm == "value"
         norm = torch.nn.utils.clip_grad_norm_(self.parameters(), math.inf if by_value else limit or math.inf)
@@ -323,7 +324,7 @@ class Seq2Seq(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """Return Retort's callbacks.
 
-        Using callbacks leaves the module's hooks free for a method to override.
+        This work is done in callbacks, so that a subclass can override the module's hooks without losing it.
         """
         early_phase = self.training_phase if self._validates_by_loss else None
         metrics = self.spec.metrics
@@ -360,7 +361,7 @@ class Seq2Seq(LightningModule):
     # Methods that the DataModule and the callbacks call.
 
     def responder(self) -> ConfiguredGenerator:
-        """Wrap the generator for decoding. This puts the generator in eval mode."""
+        """Return the generator with its tokenizer and decoding settings. This puts it in eval mode."""
         spec = self.spec
         assert spec.tokenizer is not None
         return ConfiguredGenerator(self.configure_generator(), spec.tokenizer, spec.decode, spec.seed)
@@ -392,7 +393,7 @@ class Seq2Seq(LightningModule):
 
     @property
     def _validates_by_loss(self) -> bool:
-        """Whether this is an earlier phase than the last, which is validated without generating replies."""
+        """Whether validation computes only the loss, as it does in every phase but the last."""
         return self.training_phase not in (None, self.configure_phases()[-1].name)
 
     @property

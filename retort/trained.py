@@ -43,11 +43,11 @@ class TrainedRun:
 
     - `task` gives the languages of the context and the reply, such as `zh-en`. It is one of `tasks`, and is
       optional if the run has only one task.
-    - `topic`, `act` and `emotion` name the labels of the reply.
+    - `topic`, `act` and `emotion` give the topic, dialogue act and emotion that the reply should have.
     - `persona` is text that the model reads before each context.
 
     Args:
-        run: The run's folder. It may also be the folder or the Hub id of a `retort export --knn`.
+        run: The run's folder. It may also be the folder or Hub id of a model from `retort export --knn`.
         settings: `KEY=VALUE` strings, as on the command line, that change decoding, kNN mixing or reranking.
         system: The name of one of the run's ways of replying, such as `model`, `knn` or `copy`. The default
             is the model with all of its wrappers, such as kNN and a reranker.
@@ -66,8 +66,9 @@ class TrainedRun:
         self._run = opened = open_run_or_export(Path(run))
         if not opened.uses_api:
             opened.require_stage("fit")
-        overrides, code = parse_overrides(list(settings)), None if config_dir is None else Path(config_dir)
-        opened.values = reopened_config(opened, opened.saved, overrides, code, REPLYING_GROUPS)
+        overrides = parse_overrides(list(settings))
+        code_dir = None if config_dir is None else Path(config_dir)
+        opened.values = reopened_config(opened, opened.saved, overrides, code_dir, REPLYING_GROUPS)
         require_chosen_server(opened.folder.path, opened.values, overrides)
         changeable = (*_CHANGEABLE_SETTINGS, *_API_SETTINGS) if opened.uses_api else _CHANGEABLE_SETTINGS
         reason = "These settings need a new run, from `retort eval`"
@@ -83,8 +84,8 @@ class TrainedRun:
             layer.check()
         require_results(opened, stages_of(systems[name]))
         self.system, self._queries_answered = opened.system(name), 0
-        if self._reads_labels and (stand_ins := opened.training_labels.stand_ins):
-            names = ", ".join(f"{kind} {LABELS[kind][label]}" for kind, label in stand_ins.items())
+        if self._reads_labels and (defaults := opened.training_labels.stand_ins):
+            names = ", ".join(f"{kind} {LABELS[kind][label]}" for kind, label in defaults.items())
             log.info("This model was never trained on unknown labels, so the default labels are: %s.", names)
 
     @property
@@ -119,7 +120,7 @@ class TrainedRun:
 
         Args:
             contexts: The contexts. Each is a list of utterances, oldest first.
-            n: The number of replies per context. They are samples when sampling, and else the best beams.
+            n: The number of replies per context. They are samples if sampling is on, or else the best beams.
             progress: Whether to show a progress bar.
             choices: `task`, `topic`, `act`, `emotion` and `persona`.
 
@@ -204,9 +205,14 @@ class TrainedRun:
         return Explanation(query.task, list(query.context), reply.text, evidence.pop("tokens", []), evidence)
 
     def _in_batches(
-        self, queries: Sequence[Query], step: Callable[[list[Query]], list[Any]], progress: bool, n: int = 1
+        self,
+        queries: Sequence[Query],
+        process: Callable[[list[Query]], list[Any]],
+        progress: bool,
+        n: int = 1,
     ) -> list[Any]:
-        # The numbers seed the sampling. They continue across calls, so a repeated query gets a new sample.
+        # A query's number seeds its sampling. Numbering continues across calls, so a repeated query gets a
+        # new sample.
         numbered = [
             replace(query, number=number) for number, query in enumerate(queries, self._queries_answered)
         ]
@@ -214,7 +220,7 @@ class TrainedRun:
         results: dict[int, Any] = {}
         with progress_bar("Replying", len(queries), progress) as advance:
             for batch in self.system.batched(numbered, n):
-                results.update(zip((query.number for query in batch), step(batch), strict=True))
+                results.update(zip((query.number for query in batch), process(batch), strict=True))
                 advance(len(batch))
         return [results[query.number] for query in numbered]
 

@@ -1,4 +1,7 @@
-"""The named benchmarks. A measurement that several benchmarks share is made only once."""
+"""The benchmarks, one for each public method of `Suite`. A measurement that several share is made only once.
+
+"Stock" means the baseline that Retort is compared with, which is built from plain transformers or FAISS.
+"""
 
 from functools import cached_property
 from importlib.util import find_spec
@@ -20,12 +23,11 @@ from speed.study_plan import time_plan
 from speed.time_to_quality import compare_time_to_quality
 from speed.training import retort_training, stock_training
 
-# The token limits of the papers.
-_LIMITS = ("data.utterance_tokens=128", "data.source_tokens=256", "data.future_tokens=128")
+_PAPER_TOKEN_LIMITS = ("data.utterance_tokens=128", "data.source_tokens=256", "data.future_tokens=128")
 _DAILYDIALOG_EPOCH_STEPS = 648  # 41,434 examples in batches of 64
 
 
-def _compared(retort: Figures, baseline: Figures, rate: str) -> Figures:
+def _speed_comparison(retort: Figures, baseline: Figures, rate: str) -> Figures:
     return {"ratio": retort[rate] / baseline[rate], "ours": retort, "baseline": baseline}
 
 
@@ -36,9 +38,15 @@ class Suite:
 
     @cached_property
     def _mbart(self) -> list[str]:
-        # A child inherits its parent's peak memory, so the parent must never hold this model.
+        # Build the model in a subprocess. Later subprocesses would inherit this process's peak memory figure.
         model = f"model.pretrained={in_own_process(random_mbart_large, self.work)}"
-        return ["data=xdailydialog", *corpus_root("xdailydialog-3lang"), "model=mbart", model, *_LIMITS]
+        return [
+            "data=xdailydialog",
+            *corpus_root("xdailydialog-3lang"),
+            "model=mbart",
+            model,
+            *_PAPER_TOKEN_LIMITS,
+        ]
 
     @cached_property
     def _retort_training(self) -> Figures:
@@ -50,15 +58,16 @@ class Suite:
         trimmed = in_own_process(retort_training, trimming, self.steps, not self.quick)
         trimmed["ratio"] = trimmed["examples_per_second"] / stock["examples_per_second"]
         trimmed["memory_ratio"] = trimmed["peak_gb"] / stock["peak_gb"]
-        return _compared(self._retort_training, stock, "examples_per_second") | {
+        return _speed_comparison(self._retort_training, stock, "examples_per_second") | {
             "memory_ratio": self._retort_training["peak_gb"] / stock["peak_gb"],
             "trimmed": trimmed,
         }
 
     def train_sorted(self) -> Figures:
+        """Compare with stock training on batches that are grouped by length."""
         stock = in_own_process(stock_training, self._mbart, self.steps, False, True)
         del stock["peak_gb"]  # not a true peak, since the largest batch was not run
-        return _compared(self._retort_training, stock, "examples_per_second")
+        return _speed_comparison(self._retort_training, stock, "examples_per_second")
 
     def time_to_quality(self) -> Figures:
         settings = ["experiment=hdld_dailydialog_small", "model=transformer", *corpus_root("dailydialog")]
@@ -70,7 +79,7 @@ class Suite:
             *corpus_root("dailydialog"),
             "model=hdld",
             "data.batch_size=128",
-            *_LIMITS,
+            *_PAPER_TOKEN_LIMITS,
         ]
         return in_own_process(compare_hdld, settings, 1 if self.quick else 2)
 
@@ -80,11 +89,12 @@ class Suite:
 
     def gpt_train(self) -> Figures:
         stock = in_own_process(causal.stock_training, 2 * self.steps, False)
-        return _compared(self._retort_gpt_training, stock, "responses_per_second")
+        return _speed_comparison(self._retort_gpt_training, stock, "responses_per_second")
 
     def gpt_train_whole(self) -> Figures:
+        """Compare with stock training on whole dialogues, instead of one response per sequence."""
         stock = in_own_process(causal.stock_training, 2 * self.steps, True)
-        return _compared(self._retort_gpt_training, stock, "responses_per_second")
+        return _speed_comparison(self._retort_gpt_training, stock, "responses_per_second")
 
     def gpt_decode(self) -> Figures:
         return in_own_process(causal.compare_decoding, 64 if self.quick else 256)
@@ -94,14 +104,14 @@ class Suite:
 
     @cached_property
     def _decoders(self) -> Decoders:
-        return Decoders(self._bart, 96 if self.quick else 384)
+        return Decoders(self._bart_run, 96 if self.quick else 384)
 
     @cached_property
-    def _bart(self) -> RunFolder:
+    def _bart_run(self) -> RunFolder:
         return RunFolder.open(self.run) if self.run else fine_tuned_bart(self.work, self.quick)
 
     def _list_count(self, wanted: int) -> int:
-        """Return the number of inverted lists, reduced if the datastore is too small to train `wanted`."""
+        """Return `wanted` as the number of IVF lists, or fewer if there are too few keys to train them."""
         return min(wanted, len(self._decoders.store) // KEYS_PER_CENTROID)
 
     def _retort_decoding(self, decoders: Decoders, mixer: Mixer) -> Figures:
@@ -115,10 +125,10 @@ class Suite:
         return described(replies, seconds) | knn
 
     def decode(self) -> Figures:
-        # "np" skips a training step that changes no search result.
+        # The suffix "np" makes FAISS skip polysemous training, which would change no search result.
         factory = f"IVF{self._list_count(4096)},PQ64np"
         stock = described(*self._decoders.stock(False, stock_index(self._decoders.store, factory)))
-        return _compared(
+        return _speed_comparison(
             self._retort_decoding(self._decoders, PAPER), stock | {"factory": factory}, "replies_per_second"
         )
 
@@ -126,12 +136,12 @@ class Suite:
         return self._against_plain_decoding(self._decoders)
 
     def decode_beam(self) -> Figures:
-        return self._against_plain_decoding(Decoders(self._bart, 32 if self.quick else 128, beams=5))
+        return self._against_plain_decoding(Decoders(self._bart_run, 32 if self.quick else 128, beams=5))
 
     def _against_plain_decoding(self, decoders: Decoders) -> Figures:
         expected, seconds = decoders.stock(by_length=True)
         retort = self._retort_decoding(decoders, decoders.tuned_mixer())
-        figures = _compared(retort, described(expected, seconds), "replies_per_second")
+        figures = _speed_comparison(retort, described(expected, seconds), "replies_per_second")
         figures["ours_without_knn"] = described(*decoders.ours(None), expected)
         if find_spec("ctranslate2") is not None:
             with TemporaryDirectory() as scratch:

@@ -17,8 +17,8 @@ class Family(ABC):
 
     model_types: tuple[str, ...]
     overflows_float16 = False
-    # The name suffixes of cross-attention's key and value projections, and of the feed-forward layers.
-    memory_projections: tuple[str, ...]
+    # The next three attributes are suffixes of module names.
+    memory_projections: tuple[str, ...]  # cross-attention's key and value projections
     feed_forward_inputs: tuple[str, ...]
     feed_forward_output: str
 
@@ -34,7 +34,7 @@ class Family(ABC):
 
     @abstractmethod
     def decoder_prefix(self, config: Any, tag: int | None, tokenizer: Tokenizer) -> list[int]:
-        """Return the decoder's forced first ids. `tag` is the id of the response language's tag."""
+        """Return the ids that begin every decoder input. `tag` is the response language's token id."""
 
     @abstractmethod
     def dropouts(self, dropout: float, attention: float, activation: float) -> dict[str, float]:
@@ -198,7 +198,10 @@ def family_of(config: Any) -> Family:
 def add_control_tokens(
     tokenizer: Tokenizer, config: Any, languages: Sequence[str], will_train: bool = True
 ) -> DialogueTokenizer:
-    """Add tokens for the data's labels, such as emotions, and any missing language tags to `tokenizer`."""
+    """Add tokens for the data's labels, such as emotions, and any missing language tags to `tokenizer`.
+
+    If `will_train` is false, nothing is added, because the model could not learn a new token.
+    """
     family, first_new_id = family_of(config), tokenizer.get_vocab_size()
     names = {language: family.language_tag(language, tokenizer) for language in languages}
     labels, tags = add_controls(tokenizer, names, ControlTokenKinds(will_train=will_train))

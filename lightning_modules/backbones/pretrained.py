@@ -11,9 +11,9 @@ from retort_core.errors import UserError
 from retort_core.hub import loading
 
 # transformers can dequantise these formats without an extra package.
-_DEQUANTISED = ("fp8", "mxfp4")
-# Maps the names of a multimodal checkpoint's text weights to the text model's names.
-_TEXT_WEIGHTS = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
+_DEQUANTISABLE = ("fp8", "mxfp4")
+# Renames a multimodal checkpoint's text weights, so that they load into a text-only model.
+_TEXT_KEY_MAPPING = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
 
 
 def _loading(pretrained: str) -> AbstractContextManager[None]:
@@ -34,7 +34,7 @@ def pretrained_config(pretrained: str, revision: str | None = None) -> Any:
     )
     if quantisation:
         method = quantisation.get("quant_method", "bitsandbytes")  # early checkpoints name no method
-        if method not in _DEQUANTISED:
+        if method not in _DEQUANTISABLE:
             raise UserError(
                 f"model.pretrained={pretrained} is quantised with {method}, but Retort needs "
                 "floating-point weights. Set model.pretrained to the original, unquantised model."
@@ -47,20 +47,21 @@ def pretrained_model(pretrained: str, config: Any, revision: str | None = None) 
     """Load the model in float32. `config` must come from `pretrained_config`."""
     with _loading(pretrained):
         is_multimodal = type(AutoConfig.from_pretrained(pretrained, revision=revision)) is not type(config)
-        model, report = backbone_kind(config).auto_class.from_pretrained(
+        model, loading_info = backbone_kind(config).auto_class.from_pretrained(
             pretrained,
             revision=revision,
             config=config,
             dtype=torch.float32,
-            # On a GPU, transformers would download kernels from the Hub, which a reopened run would lack.
+            # On a GPU, transformers would use kernels from the Hub. A model that is later rebuilt from a
+            # run's checkpoint would not have them.
             use_kernels=False,
-            key_mapping=_TEXT_WEIGHTS if is_multimodal else None,
+            key_mapping=_TEXT_KEY_MAPPING if is_multimodal else None,
             output_loading_info=True,
         )
-    if is_multimodal and report["missing_keys"]:
+    if is_multimodal and loading_info["missing_keys"]:
         raise UserError(
             f"Retort cannot find the text model's weights in model.pretrained={pretrained}: "
-            f"it lacks {min(report['missing_keys'])}."
+            f"it lacks {min(loading_info['missing_keys'])}."
         )
     return model.float()
 

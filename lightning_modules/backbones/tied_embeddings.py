@@ -22,7 +22,7 @@ _tables_with_hooks = WeakTensorKeyDictionary()
 
 
 class _AddInPlace(torch.autograd.Function):
-    """The identity function of a table. Its gradient is added to any held gradient of the table."""
+    """Returns the table unchanged. Its backward adds in place to any gradient in `_held_gradients`."""
 
     @staticmethod
     def forward(context: Any, table: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def _add_hooks(table: Tensor) -> None:
 
 @contextmanager
 def sharing_one_gradient(table: Tensor, modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Make those of `modules` whose weight is `table` add to one gradient, for the calls inside the block."""
+    """Inside the block, make the modules whose weight is `table` accumulate into one gradient tensor."""
     if not (table.is_leaf and table.requires_grad and torch.is_grad_enabled()):
         yield
         return
@@ -68,7 +68,7 @@ def sharing_one_gradient(table: Tensor, modules: Iterable[nn.Module]) -> Iterato
     lookups = [module for module in tied if isinstance(module, nn.Embedding)]
     try:
         for module in tied:
-            vars(module)["weight"] = _AddInPlace.apply(table)  # an attribute hides the parameter of its name
+            vars(module)["weight"] = _AddInPlace.apply(table)  # shadows the `weight` parameter
         for lookup in lookups:
             lookup.sparse = True
         yield

@@ -1,4 +1,4 @@
-"""The page at `/`, with its scripts and style. These hold no data, so they are served without a token."""
+"""The web page at `/`, with its scripts and style. These files hold no data, so they need no API key."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg
 
 
 def page_router(rates: bool) -> APIRouter:
-    """Return the routes of the chat page or, with `rates`, of the page for blind rating."""
+    """Return the routes of the chat page or, if `rates` is true, of the page for rating replies blind."""
     page = Template((_FOLDER / "page.html.jinja").read_text("utf-8")).render(rates=rates)
     files = {file.name: file for file in _FOLDER.iterdir() if file.suffix in _MEDIA_TYPES}
     router = APIRouter()

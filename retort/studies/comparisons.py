@@ -13,7 +13,10 @@ from retort.studies.runs import StudyRun
 
 
 def compare_rows(
-    scored: Mapping[StudyRun, ScoredRun], baseline: str, metrics: Sequence[str], code: Mapping[str, Metric]
+    scored: Mapping[StudyRun, ScoredRun],
+    baseline: str,
+    metrics: Sequence[str],
+    metric_implementations: Mapping[str, Metric],
 ) -> list[Comparison]:
     """Compare the rows of these finished runs on each corpus and task.
 
@@ -22,7 +25,7 @@ def compare_rows(
         baseline: The row that the others are tested against. A table that lacks this row uses its first
             row in alphabetical order.
         metrics: The tables' columns. An empty list selects all metrics.
-        code: The implementations of the metrics that are not simple means, by name.
+        metric_implementations: The metrics that are not simple means, by name.
     """
     _require_same_corpora(scored)
     tables: dict[tuple[str, str], dict[str, list[ScoredRun]]] = {}
@@ -34,15 +37,15 @@ def compare_rows(
         entries = {name: Entry(name, task, runs) for name, runs in rows.items()}
         baselines = add_baselines(list(entries.values()))
         _label_baselines(baselines, entries)
-        against = entries.get(baseline) or entries[min(entries)]
-        comparison = compare_entries([*entries.values(), *baselines], against, code)
+        baseline_row = entries.get(baseline) or entries[min(entries)]
+        comparison = compare_entries([*entries.values(), *baselines], baseline_row, metric_implementations)
         comparison.shown = [name for name in metrics or comparison.shown if name in comparison.shown]
         comparisons.append(comparison)
     return comparisons
 
 
 def _require_same_corpora(scored: Mapping[StudyRun, ScoredRun]) -> None:
-    """Refuse runs with the same data settings but different training data, as from different machines."""
+    """Refuse runs with equal data settings but different training data, such as two versions of a corpus."""
     by_settings: dict[str, list[ScoredRun]] = {}
     for run, scores in scored.items():
         settings = {key: value for key, value in flatten(run.values).items() if affects_training_data(key)}
@@ -52,7 +55,7 @@ def _require_same_corpora(scored: Mapping[StudyRun, ScoredRun]) -> None:
 
 
 def _label_baselines(baselines: Sequence[Entry], rows: Mapping[str, Entry]) -> None:
-    """Add the rows' names to the label of each baseline that shares its name with another baseline."""
+    """Tell apart baselines of the same name, such as two of `copy`, by the rows that each belongs to."""
     for baseline in baselines:
         if any(other.name == baseline.name for other in baselines if other is not baseline):
             names = sorted(name for name, row in rows.items() if baseline in row.baselines.values())

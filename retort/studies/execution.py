@@ -69,10 +69,12 @@ def _job(run: StudyRun) -> Job | None:
         )
         return None
     if not folder.record.exists():
-        trained = run.folders_with_its_model()
-        return Job(run.values, open_run(trained[0]) if trained else None, siblings=trained[1:])
+        model_folders = run.folders_with_its_model()
+        return Job(
+            run.values, open_run(model_folders[0]) if model_folders else None, siblings=model_folders[1:]
+        )
     overrides = {"resume": "true", "run_dir": str(folder.path)}
-    if calls_server(run.values):  # the folder may be someone else's, so the study's file must name the server
+    if calls_server(run.values):  # use the study's URL, since a stranger may have written the folder's config
         overrides["model.url"] = run.values["model"]["url"]
     job = training_job(overrides, "", config_dir, None)
     for key, value in flatten(run.values).items():
@@ -101,16 +103,16 @@ def keep_scores(run: StudyRun) -> None:
     ):
         return
     (results,) = open_results([run.folder.path], _config_dir(run))
-    baselines_folder = None if run.is_candidate else run.all_scores  # a search compares with no baseline
+    baselines_folder = None if run.is_candidate else run.all_scores  # a search needs no baselines
     keep_record(results, run.system, run.scores, baselines_folder, run.whole_fingerprint())
 
 
 class Progress:
-    """A display of the new lines in the runs' logs, wherever they run, and of the number of finished runs."""
+    """Shows the new lines in the log files of local or SLURM runs, and the number of finished runs."""
 
     def __init__(self, runs: Sequence[StudyRun]) -> None:
-        self.total, self.updated = len(runs), 0.0
-        self.shown = {run: len(self._log(run)) for run in runs}
+        self.total, self.updated_at = len(runs), 0.0
+        self.lines_shown = {run: len(self._log(run)) for run in runs}
 
     @staticmethod
     def _log(run: StudyRun) -> list[str]:
@@ -118,14 +120,16 @@ class Progress:
         return path.read_text("utf-8", "replace").split("\n")[:-1] if path.is_file() else []
 
     def show(self) -> None:
-        if time.monotonic() - self.updated < _SECONDS_BETWEEN_UPDATES:
+        if time.monotonic() - self.updated_at < _SECONDS_BETWEEN_UPDATES:
             return
-        self.updated = time.monotonic()
-        for run, count in list(self.shown.items()):
+        self.updated_at = time.monotonic()
+        for run, count in list(self.lines_shown.items()):
             lines = self._log(run)
-            self.shown[run] = len(lines)
+            self.lines_shown[run] = len(lines)
             for line in lines[count:]:
                 relay(run.title, line)
             if run.scores.exists():
-                del self.shown[run]
-                log.info("%s is done: %d of %d runs.", run.title, self.total - len(self.shown), self.total)
+                del self.lines_shown[run]
+                log.info(
+                    "%s is done: %d of %d runs.", run.title, self.total - len(self.lines_shown), self.total
+                )

@@ -42,7 +42,7 @@ class ExhibitContent:
     charts: dict[str, str] = field(default_factory=dict)  # each image's URL, by title
     embeddings: dict[str, Any] = field(default_factory=dict)
     note: str = ""
-    is_outdated: bool = False  # if true, the report repeats the note beside the verdicts
+    is_outdated: bool = False  # if true, the report repeats the note beside the claims' verdicts
 
 
 def check_exhibits(study: Study, runs: Sequence[StudyRun]) -> None:
@@ -69,8 +69,8 @@ class ExhibitBuilder:
     """The builder of a study's exhibits.
 
     `build` calls the method that is named after the exhibit's kind, such as `_table`. Tables and curves need
-    only the score records in `scored`. The other kinds read the folder of each row's first run. `code` has
-    the implementations of the metrics that are not simple means.
+    only the score records in `scored`. The other kinds read the folder of each row's first run.
+    `metric_implementations` has the metrics that are not simple means.
     """
 
     def __init__(
@@ -78,10 +78,11 @@ class ExhibitBuilder:
         study: Study,
         runs: Sequence[StudyRun],
         scored: Mapping[StudyRun, ScoredRun],
-        code: Mapping[str, Metric],
+        metric_implementations: Mapping[str, Metric],
         out: Path,
     ) -> None:
-        self.study, self.runs, self.scored, self.code, self.out = study, runs, scored, code, out
+        self.study, self.runs, self.scored, self.out = study, runs, scored, out
+        self.metric_implementations = metric_implementations
 
     def build(self, name: str) -> ExhibitContent:
         exhibit, content = self.study.exhibits[name], ExhibitContent(name)
@@ -99,7 +100,9 @@ class ExhibitBuilder:
         baseline = self.study.baseline if self.study.baseline in names else names[0]
         comparisons = [
             comparison
-            for comparison in compare_rows(scored, baseline, exhibit.metrics or self.study.metrics, self.code)
+            for comparison in compare_rows(
+                scored, baseline, exhibit.metrics or self.study.metrics, self.metric_implementations
+            )
             if exhibit.covers(comparison.task) and exhibit.subset in comparison.sizes
         ]
         if not comparisons:
@@ -124,7 +127,7 @@ class ExhibitBuilder:
             levels = [rows[name] for name in exhibit.levels if name in rows]
             content.charts[f"{comparison.title}, {exhibit.subset}"] = rows_chart(points, levels, titles)
 
-    def _folders(self, exhibit: Exhibit) -> dict[tuple[str, str], dict[str, StudyRun]]:
+    def _first_runs(self, exhibit: Exhibit) -> dict[tuple[str, str], dict[str, StudyRun]]:
         """Return each row's first run, by corpus and task and then by row. The runs must be finished."""
         tables: dict[tuple[str, str], dict[str, StudyRun]] = {}
         for run in (run for name in exhibit.rows for run in self.runs if run.row.name == name):
@@ -136,7 +139,7 @@ class ExhibitBuilder:
         return tables
 
     def _corpus(self, exhibit: Exhibit, content: ExhibitContent) -> None:
-        for run in dict.fromkeys(next(iter(rows.values())) for rows in self._folders(exhibit).values()):
+        for run in dict.fromkeys(next(iter(rows.values())) for rows in self._first_runs(exhibit).values()):
             opened = open_run(run.folder.path)
             corpus, data = opened.corpus, opened.config.data
             title = f"{data.name} {', '.join(data.tasks)}"
@@ -148,32 +151,36 @@ class ExhibitBuilder:
             )
 
     def _embeddings(self, exhibit: Exhibit, content: ExhibitContent) -> None:
-        runs = dict.fromkeys(run for rows in self._folders(exhibit).values() for run in rows.values())
+        runs = dict.fromkeys(run for rows in self._first_runs(exhibit).values() for run in rows.values())
         content.embeddings = {
             run.title: dots for run in runs if (dots := embedding_dots(run.folder.embeddings))
         }
 
-    def _texts(self, exhibit: Exhibit) -> Iterator[tuple[str, Run, list[Prediction], dict[str, list[str]]]]:
-        """Yield each table's title, one of its runs, its examples, and each row's replies."""
-        for (corpus, task), rows in self._folders(exhibit).items():
+    def _replies_by_task(
+        self, exhibit: Exhibit
+    ) -> Iterator[tuple[str, Run, list[Prediction], dict[str, list[str]]]]:
+        """For each corpus and task, yield a title, one of the runs, the examples, and each row's replies."""
+        for (corpus, task), rows in self._first_runs(exhibit).items():
             replies = {}
             for name, run in rows.items():
                 opened = open_run(run.folder.path)
-                examples = [row for row in opened.predictions(self.scored[run].system) if row.task == task]
-                replies[name] = [row.prediction for row in examples]
+                examples = [
+                    example for example in opened.predictions(self.scored[run].system) if example.task == task
+                ]
+                replies[name] = [example.prediction for example in examples]
             yield f"{corpus} {task}", opened, examples, replies
 
     def _replies(self, exhibit: Exhibit, content: ExhibitContent) -> None:
-        for title, run, examples, replies in self._texts(exhibit):
-            pool = [position for position, row in enumerate(examples) if row.is_in(exhibit.subset)]
+        for title, run, examples, replies in self._replies_by_task(exhibit):
+            pool = [position for position, example in enumerate(examples) if example.is_in(exhibit.subset)]
             for position in (pool[index] for index in spaced_positions(len(pool), exhibit.samples)):
                 example = examples[position]
                 dialogue = run.divided.corpus.splits["test"][int(example.dialogue)]
-                following = dialogue.texts(Task.parse(example.task).context)[len(example.context) + 1 :][:1]
+                next_turn = dialogue.texts(Task.parse(example.task).context)[len(example.context) + 1 :][:1]
                 lines = context_lines(example)
                 lines += [
                     Line([REFERENCE, example.reference]),
-                    *(Line(["following", utterance]) for utterance in following),
+                    *(Line(["following", utterance]) for utterance in next_turn),
                 ]
                 lines += [
                     Line([name, texts[position]], starts_block=not number)
@@ -183,11 +190,11 @@ class ExhibitBuilder:
                     Grid(f"{title}, example {example.id}", ["Source", "Text"], lines, is_numeric=False)
                 )
 
-    def _candidates(self, exhibit: Exhibit) -> list[Candidate]:
+    def _replies_to_rate(self, exhibit: Exhibit) -> list[Candidate]:
         """Sample the replies that go on the rating sheets."""
         candidates = []
-        for title, _, examples, replies in self._texts(exhibit):
-            replies[REFERENCE] = [row.reference for row in examples]
+        for title, _, examples, replies in self._replies_by_task(exhibit):
+            replies[REFERENCE] = [example.reference for example in examples]
             candidates += sample_task(title, examples, replies, exhibit.subset, exhibit.samples, _SEED)
         return candidates
 
@@ -195,9 +202,9 @@ class ExhibitBuilder:
         """Write the rating sheets if there are none. They are never overwritten: raters may have copies."""
         relative_path = f"ratings/{file_name(content.name)}"
         if not (folder := self.out / relative_path).exists():
-            write_sheets(folder, self._candidates(exhibit), exhibit.criteria, exhibit.raters, _SEED)
+            write_sheets(folder, self._replies_to_rate(exhibit), exhibit.criteria, exhibit.raters, _SEED)
         try:
-            changes = Key.in_folder(folder).changes(self._candidates(exhibit), exhibit.criteria)
+            changes = Key.in_folder(folder).changes(self._replies_to_rate(exhibit), exhibit.criteria)
         except UserError as error:
             content.note = (
                 f"The sheets are in {relative_path}, but whether they are up to date is unknown. {error}"

@@ -1,4 +1,4 @@
-"""A study's kept scores: copies of its runs' score records, from which its tables are made.
+"""The copies of its runs' score records that a study keeps in `scores/`, and makes its tables from.
 
 A score record holds the statistics of one system (the model, the model with kNN, or a baseline) for each test
 dialogue, without any text.
@@ -17,7 +17,7 @@ from retort_core.errors import UserError
 def keep_record(
     results: Results, system: str, path: Path, folder: Path | None, run_fingerprint: Fingerprint
 ) -> None:
-    """Copy the system's record to `path`, and its baselines' records to `folder`, which all runs share.
+    """Copy the system's record to `path`, and its baselines' records to the study's shared `folder`.
 
     If `folder` is None, the baselines are left out.
     """
@@ -31,7 +31,7 @@ def keep_record(
 
 
 def keep_divergence(corpus: str, system: str, path: Path, run_fingerprint: Fingerprint) -> None:
-    """Write a record without tasks, which says that a search's candidate diverged in training."""
+    """Write a record with no scores, to mark a run of a hyperparameter search whose training diverged."""
     ScoreRecord(corpus, system, [], {}, tasks={}, run_fingerprint=run_fingerprint).write(path)
 
 
@@ -45,7 +45,7 @@ def missing_baselines(record: ScoreRecord, folder: Path) -> list[str]:
 
 
 def kept_baselines(record: ScoreRecord, folder: Path) -> dict[str, ScoreRecord]:
-    """Return the records of the baselines with the same training data as this record, by name."""
+    """Read the records of the baselines that used the same training data as `record`'s run, by name."""
     baselines = {}
     for name, file in record.baselines.items():
         if not (folder / file).exists():

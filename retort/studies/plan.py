@@ -33,7 +33,8 @@ def plan_summary(
     Returns:
         The counts `done` (finished runs), `runs` (runs left) and `fits` (trainings left), and the remaining
         costs `seconds` and `bytes`. Both costs are None if any unfinished run has no estimate. `rows` holds
-        the same figures for each row, and the state of its `searches`.
+        the same figures for each row. A row also has `basis` (sentences that explain its estimates),
+        `changed` (the inputs that differ from those of its stored results) and the state of its `searches`.
     """
 
     def summed(chosen: Sequence[StudyRun]) -> Values:
@@ -60,7 +61,7 @@ def plan_summary(
     return summed(runs) | {"rows": rows}
 
 
-def plan_grid(name: str, content: Values) -> Grid:
+def plan_grid(name: str, summary: Values) -> Grid:
     def cells(figures: Values) -> list[str]:
         costs = (
             ["unknown"] * 2
@@ -69,17 +70,17 @@ def plan_grid(name: str, content: Values) -> Grid:
         )
         return [*(str(figures[key]) for key in ("done", "runs", "fits")), *costs]
 
-    lines = [Line([row, *cells(figures)]) for row, figures in content["rows"].items()]
-    lines.append(Line(["Total", *cells(content)], starts_block=True))
+    lines = [Line([row, *cells(figures)]) for row, figures in summary["rows"].items()]
+    lines.append(Line(["Total", *cells(summary)], starts_block=True))
     return Grid(
         name, ["Row", "Runs done", "Runs left", "Trainings left", "Time", "Disk"], lines, legend=_LEGEND
     )
 
 
-def plan_notes(content: Values) -> list[str]:
-    """Return the sentences under the plan's table, each after the names of the rows that it is about."""
+def plan_notes(summary: Values) -> list[str]:
+    """Return the notes under the plan's table, each in the form `ROWS: NOTE`."""
     by_note: dict[str, list[str]] = {}
-    for row, figures in content["rows"].items():
+    for row, figures in summary["rows"].items():
         notes = list(figures["basis"])
         if figures["changed"]:
             notes.append(

@@ -34,13 +34,15 @@ class RunBuilder:
         self.group_cache: GroupCache = {}
 
     def searches(self) -> list[Search]:
-        """Return the search of each variant of each row that has a grid, ranked by its results so far."""
+        """Return a search for each variant of each row with a grid, and rank its candidates so far."""
         searches = []
         for row in self.study.rows:
-            grid = [dict(zip(row.grid, values, strict=True)) for values in product(*row.grid.values())]
+            points = [dict(zip(row.grid, values, strict=True)) for values in product(*row.grid.values())]
             for variant in row.variants if row.grid else ():
                 with errors_in_row(row):
-                    searches.append(Search(row, variant, [self._candidate(row, variant, at) for at in grid]))
+                    searches.append(
+                        Search(row, variant, [self._candidate(row, variant, point) for point in points])
+                    )
         find_spares([run for search in searches for run in search.runs])
         for search in searches:
             search.rank()
@@ -54,18 +56,18 @@ class RunBuilder:
             for variant in row.variants:
                 with errors_in_row(row):
                     if row.grid:
-                        seeds = self.runs_of_winner(search_of[row.name, variant])
+                        variant_runs = self.runs_of_winner(search_of[row.name, variant])
                     elif row.replies:
-                        seeds = self._imported_runs(row, variant)
+                        variant_runs = self._imported_runs(row, variant)
                     else:
-                        seeds = self._seed_runs(row, variant, row.variants[variant])
-                    if repeated := sorted(tables.intersection(seeds[0].tables)):
+                        variant_runs = self._seed_runs(row, variant, row.variants[variant])
+                    if repeated := sorted(tables.intersection(variant_runs[0].tables)):
                         raise UserError(
                             f"`each` must vary the corpus or the task, but it tests {' '.join(repeated[0])} "
                             "twice. Use a separate row for each of these variants."
                         )
-                tables.update(seeds[0].tables)
-                runs += seeds
+                tables.update(variant_runs[0].tables)
+                runs += variant_runs
         return runs
 
     def runs_of_winner(self, search: Search) -> list[StudyRun]:
@@ -77,10 +79,10 @@ class RunBuilder:
         return self._seed_runs(search.row, search.variant, settings | winner.settings)
 
     def _seed_runs(
-        self, row: StudyRow, variant: str, overrides: Overrides, kind: type[StudyRun] = StudyRun
+        self, row: StudyRow, variant: str, overrides: Overrides, run_class: type[StudyRun] = StudyRun
     ) -> list[StudyRun]:
         return [
-            self._run(row, _label(variant, f"seed={values['seed']}"), overrides, values, kind=kind)
+            self._run(row, _label(variant, f"seed={values['seed']}"), overrides, values, run_class=run_class)
             for values in self._configs(overrides, self.study.seeds)
         ]
 
@@ -99,7 +101,8 @@ class RunBuilder:
         """Return the candidate with these values of the grid, and its runs on the validation split."""
         overrides, runs = row.variants[variant] | settings, []
         for values in self._configs(overrides | {"data.evaluate_on": "valid"}, self.study.search_seeds):
-            # Extra metrics may be slow or cost money. Only the ranking needs one, unless training reads them.
+            # Extra metrics may be slow or cost money, so keep only the one that ranks the candidates. If
+            # training depends on the metrics, keep them all.
             if "metrics" not in Fit(values).reads(values):
                 values["metrics"] = {
                     name: options for name, options in values["metrics"].items() if name == row.ranked_by
@@ -109,7 +112,7 @@ class RunBuilder:
         return SearchCandidate(settings, runs)
 
     def _configs(self, overrides: Overrides, seeds: Sequence[int]) -> Iterator[Values]:
-        """Yield the complete config for each seed. Composing is slow, so most seeds get a copy."""
+        """Yield the complete config for each seed. Composing is slow, so copy one config where possible."""
 
         def composed(seed: int) -> Values:
             with_seed = overrides | {"seed": str(seed)}
@@ -131,14 +134,14 @@ class RunBuilder:
         *,
         replies: Path | None = None,
         is_candidate: bool = False,
-        kind: type[StudyRun] = StudyRun,
+        run_class: type[StudyRun] = StudyRun,
     ) -> StudyRun:
         folder = RunPaths.current(self.out, place_name(row.name, label, is_candidate)).folder
         values |= {"name": f"{row.name} {label}", "run_dir": str(folder.path)}
         values["logger"]["group"] = values["logger"]["group"] or self.study.name
         values["logger"]["job_type"] = values["logger"]["job_type"] or row.name
         planned, corpora = self.planner.planned(values), self.planner.corpora
-        run = kind(row, label, self.out, overrides, values, planned, corpora, replies, is_candidate)
+        run = run_class(row, label, self.out, overrides, values, planned, corpora, replies, is_candidate)
         require_choice("system", run.system, [name for name in planned.systems if name not in BASELINES])
         return run
 

@@ -1,7 +1,7 @@
 """A study's runs, one for each row and seed, and the stored results that each can reuse.
 
-A run's results are stored in a `RunPaths`: its folder, and its kept scores (a copy of its score record). A
-fingerprint lists the settings, data and code that those results depend on.
+A run's results are its folder and its kept scores, which are a copy of its score record. A place is the pair
+of their paths (`RunPaths`). A fingerprint lists the settings, data and code that the results depend on.
 """
 
 import logging
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class StudyRun:
-    """One run of a study. A stored folder or kept scores are reused only if their fingerprint matches.
+    """One run of a study. It reuses stored results only if they have its fingerprint.
 
     Attributes:
         row: The run's row, which is a named set of settings in the study's file.
@@ -53,8 +53,8 @@ class StudyRun:
         replies: The file of another tool's replies, if the row imports replies and has no model.
         is_candidate: Whether the run belongs to its row's hyperparameter search, and so is scored on the
             validation split only.
-        spares: Other places that hold this run's results and that no other run uses. They arise when a row
-            is renamed or a change is undone.
+        spares: Other places that hold results with this run's fingerprint, and that no other run uses. They
+            arise when a row is renamed, or when a changed setting is changed back.
     """
 
     row: StudyRow
@@ -110,7 +110,7 @@ class StudyRun:
 
     @cached_property
     def metrics(self) -> list[str]:
-        """The names of the run's extra scores: the planned scores, and any that `retort measure` added."""
+        """The names of the run's extra metrics: the planned ones, and any that `retort measure` added."""
         measured: list[str] = []
         for place in (self.place, *self.spares):
             if self._is_finished_in(place):
@@ -128,7 +128,7 @@ class StudyRun:
         return self._kept_in(self.place)
 
     def stored_record(self) -> ScoreRecord | None:
-        """Return the finished run's score record, even if it is in a spare or has not been kept yet."""
+        """Return the finished run's score record, even if it is in `spares` or not yet in `scores/`."""
         for place in (self.place, *self.spares):
             if kept := self._kept_in(place):
                 return kept
@@ -147,14 +147,14 @@ class StudyRun:
 
     @property
     def was_done(self) -> bool:
-        """Whether a spare holds the finished results, so that the run needs no job."""
+        """Whether one of `spares` holds the finished results, so that the run needs no job."""
         return any(map(self._is_done_in, self.spares))
 
     def folder_changes(self) -> list[str]:
         """Return the differences between this run and the run that is stored in its folder."""
         if stored := self._folder_fingerprint(self.place):
             return self.planned.fingerprint.differences(stored)
-        return ["its origin"] if self.folder.record.exists() else []
+        return ["its origin"] if self.folder.record.exists() else []  # no study created the folder
 
     def changes(self) -> list[str]:
         """Return what has changed since the run was last run, on this machine or on another."""
@@ -166,7 +166,7 @@ class StudyRun:
         return self._kept_in(place) is not None or self._has_folder_in(place)
 
     def unchecked_inputs(self) -> list[str]:
-        """Return the labels of the files that the run's results depend on, but that this machine lacks."""
+        """Return the fingerprint's keys for the files that the results depend on but this machine lacks."""
         missing = [label for label, file_hash in self.planned.fingerprint.files.items() if file_hash is None]
         for place in (self.place, *self.spares) if missing else ():
             if self._is_done_in(place):
@@ -177,7 +177,7 @@ class StudyRun:
         return []
 
     def require_inputs(self) -> None:
-        """Refuse a path that does not exist. Names of downloadable corpora and models are not paths."""
+        """Raise a UserError if an input file is missing, unless it is a downloadable corpus or model."""
         for label in self.unchecked_inputs():
             key = label.partition("[")[0]
             paths = flatten(self.values).get(key)
@@ -237,7 +237,7 @@ class StudyRun:
         return self._comparable(place.folder_fingerprint(), place)
 
     def _comparable(self, stored: Fingerprint | None, place: RunPaths) -> Fingerprint | None:
-        """Return a stored fingerprint, completed if an earlier release wrote it in an older format."""
+        """Make a stored fingerprint comparable with a current one, if an earlier release wrote it."""
         return stored and checked_against_inputs(stored, self.values, place.run, self._corpus)
 
     def _corpus(self) -> Corpus | None:
@@ -262,7 +262,7 @@ class StudyRun:
     def take_over_spares(self) -> None:
         for place in self.spares:
             if not self.folder.record.exists() and self._has_folder_in(place):
-                remove(self.folder.path)  # holds at most a stamp and logs
+                remove(self.folder.path)  # holds at most the expected fingerprint and logs
                 move_folder(place, self.place)
             if not self.scores.exists() and self._kept_in(place):
                 move(place.scores, self.scores)

@@ -1,7 +1,8 @@
 """The schema of a study's file: its rows, seeds, claims and exhibits.
 
 A row is a named set of settings, which is run once per seed. It may also have a grid: the values that a
-search tries for some further settings. A claim is a hypothesis that compares rows.
+hyperparameter search tries. The key `each` lists the corpora or tasks on which a row is repeated, and each
+combination is a variant of the row. A claim is a hypothesis that compares rows.
 """
 
 # pydantic copies a mutable default for each instance.
@@ -52,7 +53,7 @@ _EXHIBIT_KEYS = {
 }
 
 _Subset = Annotated[Text, one_of(SUBSETS)]
-_Required = Annotated[OneOrMore[Text], Field(min_length=1), must_be("one or more values")]
+_NonEmptyTexts = Annotated[OneOrMore[Text], Field(min_length=1), must_be("one or more values")]
 _Margin = Annotated[
     float, Field(gt=0, allow_inf_nan=False), must_be("a number above 0, in the metric's units")
 ]
@@ -79,12 +80,12 @@ class Claim(Section):
     """The hypothesis that the row `better` beats each row in `than`, in each of `metrics`."""
 
     better: Text
-    than: _Required
-    metrics: _Required = Field(alias="in")
-    subsets: OneOrMore[_Subset] = Field([], alias="subset")  # empty means `novel`
+    than: _NonEmptyTexts
+    metrics: _NonEmptyTexts = Field(alias="in")
+    subsets: OneOrMore[_Subset] = Field([], alias="subset")  # test subsets; empty means `novel`
     corpus: Omittable[Text] = None
     tasks: OneOrMore[Text] = Field([], alias="task")  # empty means every task that both rows have
-    than_task: Omittable[Text] = None  # the task of the `than` rows, to compare two tasks
+    than_task: Omittable[Text] = None  # the task of the `than` rows, if it differs from that of `better`
     same_within: Omittable[_Margin] = None  # claims instead that the scores differ by less than this
 
     @model_validator(mode="after")
@@ -105,7 +106,7 @@ class Exhibit(Section):
     tasks: OneOrMore[Text] = Field([], alias="task")
     metrics: OneOrMore[Text] = []  # empty means the study's metrics
     subset: _Subset = "novel"
-    labels: OneOrMore[Text] = []  # a label for each row, which is a point of the curve
+    labels: OneOrMore[Text] = []  # the label of each row's point on a curve
     levels: OneOrMore[Text] = []  # the rows that a curve shows as horizontal lines
     criteria: Annotated[Text, one_of([name for name in CRITERIA if name != DIALOGUE_LEVEL])] = "xdailydialog"
     samples: Count = Field(default_factory=lambda fields: 100 if fields.get("kind") == "ratings" else 5)
@@ -127,10 +128,10 @@ class _RowSection(Section):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, SettingValue]
 
-    system: Text | None = None  # the way of replying to report, such as `knn`; None means the main one
+    system: Text | None = None  # the system to report, such as `knn`; None means the run's main system
     replies: OneOrMore[Text] = []  # files of another tool's replies, in place of a model
     each: BySetting[OneOrMore[SettingValue]] = {}  # the row is run for each combination of these values
-    search: Omittable[BySetting[_GridValues]] = None  # the grid, and optionally `by` for this row alone
+    search: Omittable[BySetting[_GridValues]] = None  # the grid; its key `by` names the ranking metric
 
     @field_validator("search")
     @classmethod
@@ -143,7 +144,7 @@ class _RowSection(Section):
 
     @classmethod
     def known_keys(cls, content: Values) -> Collection[str]:
-        return content
+        return content  # no key is unknown, since any key may be a setting
 
     @model_validator(mode="before")
     @classmethod
@@ -154,7 +155,7 @@ class _RowSection(Section):
 
 
 class _SearchSection(Section):
-    """How the candidates of every row's search are ranked."""
+    """The metric and the seeds with which every row's search ranks its candidates."""
 
     by: Text = "perplexity"
     seeds: Omittable[_Seeds] = None  # None means the first of the file's seeds
@@ -192,8 +193,8 @@ class _StudyFile(Section):
 @dataclass(frozen=True)
 class StudyRow:
     name: str
-    variants: dict[str, Overrides]  # the settings for each combination of `each`, by a label that may be ""
-    system: str | None  # the way of replying to report, such as `knn`; None means the main one
+    variants: dict[str, Overrides]  # each variant's settings, by its label, which is "" without `each`
+    system: str | None  # the system to report, such as `knn`; None means the run's main system
     replies: list[Path]  # another tool's replies, with one file for each seed
     grid: dict[str, list[str]]  # the values to try for each searched setting; empty if there is no search
     ranked_by: str  # the metric that ranks the search's candidates
@@ -220,7 +221,7 @@ class Study:
 
     @classmethod
     def read(cls, name: str, typed: Overrides) -> "Study":
-        """Read a file or a shipped study. The command line's `typed` settings apply to every row."""
+        """Read a file or a shipped study. `typed` has the command line's settings, for every row."""
         file = _StudyFile.read(path := find_study(name))
         seeds = file.seeds
         if "seeds" in typed:
@@ -238,7 +239,7 @@ class Study:
             path=path,
             rows=rows,
             seeds=seeds,
-            # `seeds=` on the command line does not change these, so every machine finds the same winners.
+            # Ignore `seeds=` on the command line, so machines that run different seeds find the same winners.
             search_seeds=search.seeds or file.seeds[:1],
             baseline=file.baseline or rows[0].name,
             metrics=file.metrics,
@@ -302,8 +303,8 @@ def _row(name: str, file: _StudyFile, typed: Overrides, ranked_by: str) -> Study
     grid = dict(row.search or {})
     (ranked_by,) = grid.pop("by", [ranked_by])
     _check_grid(name, row, grid)
-    replaced = {*typed, *row_settings, *grid}
-    choices = {key: values or ["null"] for key, values in each.items() if key not in replaced}
+    overridden = {*typed, *row_settings, *grid}
+    each_values = {key: values or ["null"] for key, values in each.items() if key not in overridden}
     settings = file.settings | row_settings
     for group in CODE_GROUPS:
         label = settings.get(f"{group}.name")
@@ -312,11 +313,11 @@ def _row(name: str, file: _StudyFile, typed: Overrides, ranked_by: str) -> Study
                 f"in the row {name}, {group}.name is only a label. "
                 f"To choose {label}, write `{group}: {label}`."
             )
-    if taken := [key for key in _SET_BY_THE_STUDY if key in {*settings, *choices, *grid, *typed}]:
+    if reserved := [key for key in _SET_BY_THE_STUDY if key in {*settings, *each_values, *grid, *typed}]:
         raise UserError(
-            f"the row {name} cannot have {taken[0]}, because the study sets it. Remove that setting."
+            f"the row {name} cannot have {reserved[0]}, because the study sets it. Remove that setting."
         )
-    variants = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+    variants = [dict(zip(each_values, values, strict=True)) for values in product(*each_values.values())]
     return StudyRow(
         name,
         {"-".join(map("=".join, variant.items())): settings | variant | typed for variant in variants},

@@ -1,4 +1,4 @@
-"""The stage that tells the reader of a `model=api` run what its scores do not show."""
+"""The stage that adds caveats to the scores of a `model=api` run, such as how many replies were truncated."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,7 @@ UNKNOWN_TRAINING_NOTE = (
 
 
 class ApiCaveats(Stage):
-    """Publishes notes for the run's report, and the same texts as warnings for a study's verdicts."""
+    """Publishes each caveat as a note in the run's report, and as a warning beside a study's verdicts."""
 
     name = "caveats"
     settings = splits = needs = ()
@@ -34,10 +34,10 @@ class ApiCaveats(Stage):
 
 def _caveats(predictions: Sequence[Prediction], max_tokens: int) -> Iterator[tuple[str, str]]:
     """Yield the kind and the text of each warning about one system's replies."""
-    total = f"of {len(predictions):,} replies"
+    of_total = f"of {len(predictions):,} replies"
     if count := sum("cut" in row.evidence for row in predictions):
-        yield "truncation", f"{count:,} {total} were truncated at {max_tokens} tokens (decode.max_tokens)."
+        yield "truncation", f"{count:,} {of_total} were truncated at {max_tokens} tokens (decode.max_tokens)."
     if count := sum("fallback" in row.evidence for row in predictions):
-        yield "fallback", f"{count:,} {total} are model.fallback_reply, because the server gave no reply."
+        yield "fallback", f"{count:,} {of_total} are model.fallback_reply, because the server gave no reply."
     if names := {name for row in predictions for name in row.evidence.get("unused_settings", ())}:
         yield "settings", f"The server did not apply these settings: {', '.join(sorted(names))}."
