@@ -1,4 +1,4 @@
-"""Decoding speed on a run's first test examples, in Retort, `generate` and CTranslate2."""
+"""Decoding speed on a run's first test examples, with Retort, transformers' `generate` and CTranslate2."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -29,15 +29,15 @@ from retrieval.neighbours import Neighbours
 from retrieval.search import found_neighbours
 from speed.measuring import DEVICE, Figures, timed
 
-Replies = dict[int, list[int]]  # by example
+Replies = dict[int, list[int]]  # each reply's token ids, by the example's index
 
-PAPER = Interpolation(InterpolationOptions(k=16, weight=0.2, temperature=10))
+PAPER = Interpolation(InterpolationOptions(k=16, weight=0.2, temperature=10))  # the kNN-Chat paper's settings
 STOCK_BATCH_SIZE = 32
-_EQUAL_TOKENS = 16
+_FORCED_REPLY_TOKENS = 16
 
 
 class DenseKnn(LogitsProcessor):
-    """The usual implementation of kNN-Chat, which searches every row and mixes the whole vocabulary."""
+    """The usual kNN-Chat, which searches for every row of a batch and builds a vocabulary-sized mixture."""
 
     def __init__(self, search: Callable[[Tensor], Neighbours], keys: list[Tensor]) -> None:
         """`keys` holds the latest step's keys, and `search` returns their neighbours."""
@@ -52,7 +52,7 @@ class DenseKnn(LogitsProcessor):
 
 
 class Decoders:
-    """Several ways to decode. Each returns its replies and its time in seconds, without loading."""
+    """Several ways to decode. Each returns its replies and its time in seconds, excluding loading."""
 
     def __init__(self, run: RunFolder, examples: int, beams: int = 1) -> None:
         self.opened = opened = open_run(run.path)
@@ -124,8 +124,8 @@ class Decoders:
             distances, entries = (torch.from_numpy(part).to(DEVICE) for part in results)
             return found_neighbours(self.store, distances, entries, PAPER.k)
 
-        reader = model.lm_head if self.key_layer == "final" else backbone.last_feed_forward()
-        with reader.register_forward_pre_hook(capture_keys):
+        key_module = model.lm_head if self.key_layer == "final" else backbone.last_feed_forward()
+        with key_module.register_forward_pre_hook(capture_keys):
             mixture = [] if index is None else [DenseKnn(search, keys)]
 
             def reply(batch: Batch) -> list[list[int]]:
@@ -151,7 +151,7 @@ class Decoders:
 
         decode, self.decode = (
             self.decode,
-            replace(self.decode, min_tokens=_EQUAL_TOKENS, max_tokens=_EQUAL_TOKENS),
+            replace(self.decode, min_tokens=_FORCED_REPLY_TOKENS, max_tokens=_FORCED_REPLY_TOKENS),
         )
         retort, self.decode = self.ours(None), decode
 
@@ -173,8 +173,8 @@ class Decoders:
                 [forced] * len(sources),
                 max_batch_size=STOCK_BATCH_SIZE,  # CTranslate2 sorts by length itself
                 beam_size=self.decode.beams,
-                min_decoding_length=len(forced) + _EQUAL_TOKENS,
-                max_decoding_length=len(forced) + _EQUAL_TOKENS,
+                min_decoding_length=len(forced) + _FORCED_REPLY_TOKENS,
+                max_decoding_length=len(forced) + _FORCED_REPLY_TOKENS,
             )
         )
         replies = ([ids[piece] for piece in result.hypotheses[0][len(forced) :]] for result in results)
@@ -195,14 +195,16 @@ def timed_replies(
     )
 
 
-def described(replies: Replies, seconds: float, like: Replies | None = None) -> Figures:
-    """Return the decoding speed. With `like`, add the share of replies that equal those in `like`."""
+def described(replies: Replies, seconds: float, expected: Replies | None = None) -> Figures:
+    """Return the decoding speed. Add the share of replies that equal `expected`, if it is given."""
     figures = {
         "replies": len(replies),
         "seconds": seconds,
         "replies_per_second": len(replies) / seconds,
         "tokens_per_reply": float(np.mean([len(reply) for reply in replies.values()])),
     }
-    if like is not None:
-        figures["same_tokens_as_generate"] = float(np.mean([replies[row] == like[row] for row in like]))
+    if expected is not None:
+        figures["same_tokens_as_generate"] = float(
+            np.mean([replies[row] == expected[row] for row in expected])
+        )
     return figures

@@ -29,7 +29,7 @@ from retort_core.devices import autocast_dtype, casting_weights_once, in_float32
 from retort_core.errors import UserError
 from retort_core.onednn import fastest_linears
 
-_FUTURE_TAG_TOKENS = 2  # the utterances after a response get a start token and a language tag
+_FUTURE_TAG_TOKENS = 2  # the start token and language tag that are added to the utterances after a response
 _MAX_PREFIX_TOKENS = 2  # the longest forced prefix of any decoder
 
 
@@ -44,7 +44,8 @@ class TokenStates(NamedTuple):
 def _float32_outside_training(logits: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Disable autocast for a backbone's `logits` in eval mode.
 
-    GPT-2's logits are near -100, where bfloat16 has a resolution of 0.5. The top tokens would often tie.
+    GPT-2's logits are near -100, where bfloat16 values are 0.5 apart, so rounding would often tie the top
+    tokens.
     """
 
     @wraps(logits)
@@ -156,7 +157,7 @@ class Backbone(Generator):
 
     @contextmanager
     def _preparing_weights_once(self, device: torch.device) -> Iterator[None]:
-        """Merge, compute and cast the weights once for the whole search, and not at every token."""
+        """Merge LoRA adapters, evaluate parametrizations and autocast weights once, not at every token."""
         # Autocast caches a weight's low-precision copy only if the weight requires a gradient. So frozen
         # weights are unfrozen until the search ends.
         weights = self.parameters() if autocast_dtype(device) else ()
@@ -180,7 +181,7 @@ class Shape(NamedTuple):
     """The properties of a backbone that are known before its weights load.
 
     Attributes:
-        has_encoder: False for a causal model, in which the source and the reply share the positions.
+        has_encoder: False for a causal model, whose source and reply must together fit in `positions`.
         positions: The maximum sequence length, or None if there is no limit.
         decoder_layers: The number of decoder layers.
         overflows_float16: Whether the activations can exceed the range of float16.
@@ -222,8 +223,7 @@ class Shape(NamedTuple):
     def require_room(self, data: DataSettings, views: Views) -> None:
         """Raise a UserError if the length limits would exceed the model's positions.
 
-        `views` lists the extra inputs that training needs, such as the future: the utterances after the
-        response.
+        `views` says which extra inputs the training batches have, such as the utterances after the response.
         """
         limits = data.limits()
         self.require_positions("data.source_tokens", limits.source)
@@ -239,7 +239,7 @@ class Shape(NamedTuple):
 
 
 def cache_argument(module: nn.Module) -> str:
-    """Return the name of the module's cache argument, which differs between versions of transformers."""
+    """Return the name of the cache argument of `forward`, which varies by model and transformers version."""
     arguments = inspect.signature(module.forward).parameters
     return next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
 
@@ -277,9 +277,10 @@ class StockBackbone(Backbone):
 
     @property
     def best_key_layer(self) -> str:
-        """The feed-forward layer for a built-in backbone that has one, and otherwise the final layer.
+        """The layer that `knn.key_layer=auto` selects: "feed_forward" if it is supported, or else "final".
 
-        A user's subclass gets the final layer, since it may change the states after the feed-forward block.
+        Subclasses of `Causal` and `EncoderDecoder` always get "final", since they may change the states after
+        the feed-forward block.
         """
         return self.key_layers[-1] if StockBackbone in type(self).__bases__ else "final"
 

@@ -53,7 +53,7 @@ class Causal(StockBackbone):
 
     @property
     def _body(self) -> Any:
-        """The model without its output layer. Llama 4's `base_model` is the whole model, so use `.model`."""
+        """The model without its output layer. This is `.model` in Llama 4, and usually `.base_model`."""
         base = self.model.base_model
         return getattr(base, "model", base) if base is self.model else base
 
@@ -70,7 +70,7 @@ class Causal(StockBackbone):
             name: rate for names, rate in rates for name in names if hasattr(config, name)
         }
         if getattr(config, "activation_function", None) == "gelu_new":
-            # This is the same function, as a single fused operator.
+            # `gelu_pytorch_tanh` computes the same function as `gelu_new`, in one fused operator.
             changes["activation_function"] = "gelu_pytorch_tanh"
         return changes
 
@@ -89,13 +89,13 @@ class Causal(StockBackbone):
                 raise UserError(
                     f"{problem} its logits differ from its output layer applied to its final states."
                 )
-            if not self._decodes_as_it_reads(ids):
+            if not self._cached_decoding_agrees(ids):
                 raise UserError(
                     f"{problem} in a padded batch, its cached steps give different logits from a full "
                     "forward pass."
                 )
 
-    def _decodes_as_it_reads(self, ids: Tensor) -> bool:
+    def _cached_decoding_agrees(self, ids: Tensor) -> bool:
         """Check that cached decoding gives the same logits as a full forward pass.
 
         The test sources differ in length, and one is a prefix of another. The steps repeat, reorder and drop
@@ -176,14 +176,14 @@ def _sequences(padded: Padded) -> list[np.ndarray]:
 
 
 def _packed(direction: Direction) -> SharedPrefixInput:
-    """Join each source, prefix and target. A row that is the start of a longer row shares that sequence."""
+    """Join each row's source, prefix and target. If one row starts with another, they share a sequence."""
     packed = direction.packed
     if packed is None:
         sources, targets = _sequences(direction.source), _sequences(direction.target)
         parts = zip(sources, direction.prefix.cpu().numpy(), targets, strict=True)
         sequences = [np.concatenate([source, prefix, target[:-1]]) for source, prefix, target in parts]
-        numbers = np.unique(holders(sequences), return_inverse=True)[1]
-        packed = SharedPrefixInput.of(sequences, list(map(len, targets)), numbers, 0)
+        sequence_of_row = np.unique(holders(sequences), return_inverse=True)[1]
+        packed = SharedPrefixInput.of(sequences, list(map(len, targets)), sequence_of_row, 0)
     return SharedPrefixInput(*(to_device(part, direction.prefix.device) for part in packed))
 
 
@@ -194,13 +194,13 @@ class _CachedSteps:
         order = source.mask.argsort(dim=1, stable=True)
         self.backbone, self.key_layer = backbone, key_layer
         self.cache = decoding_cache(backbone.model.config, order.device)
-        self.unread, self.mask = (part.gather(1, order).long() for part in (source.ids, source.mask))
-        # Rows can share cached keys only with position ids. Without them, a key may depend on its padding.
+        self.uncached_ids, self.mask = (part.gather(1, order).long() for part in (source.ids, source.mask))
+        # `_prefill` copies keys between rows. Without position ids, keys may depend on a row's left padding.
         if order.numel() and keeps_every_position(self.cache) and "position_ids" in backbone._arguments:
-            self._read_each_dialogue_once(_sequences(source))
+            self._prefill(_sequences(source))
 
-    def _read_each_dialogue_once(self, sources: list[np.ndarray]) -> None:
-        """Fill the cache.
+    def _prefill(self, sources: list[np.ndarray]) -> None:
+        """Fill the cache with the sources' keys and values.
 
         A source that is the start of a longer source copies that source's keys and values. The other sources
         are read in groups of similar length, since a server's batch may hold contexts of any length.
@@ -219,8 +219,8 @@ class _CachedSteps:
         rows = to_device(torch.tensor([[reading_order.index(holder)] for holder in holder_of_row]), device)
         positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)
 
-        def for_each_row(group_states: list[Tensor]) -> Tensor:
-            """Convert the groups' right-padded keys or values to each row's, padded on the left."""
+        def gather_rows(group_states: list[Tensor]) -> Tensor:
+            """Gather each row's keys or values from the right-padded groups, with padding on the left."""
             length = positions.shape[1]
             states = torch.cat([pad(part, (0, 0, 0, length - part.shape[2])) for part in group_states])
             return states[rows, :, positions].transpose(1, 2)
@@ -228,17 +228,17 @@ class _CachedSteps:
         for layer, *group_layers in zip(self.cache.layers, *(cache.layers for cache in caches), strict=True):
             if group_layers[0].is_initialized:
                 layer.update(
-                    for_each_row([group_layer.keys for group_layer in group_layers]),
-                    for_each_row([group_layer.values for group_layer in group_layers]),
+                    gather_rows([group_layer.keys for group_layer in group_layers]),
+                    gather_rows([group_layer.values for group_layer in group_layers]),
                 )
             for group_layer in group_layers:
                 group_layer.keys = group_layer.values = None
-        self.unread = self.unread[:, :0]
+        self.uncached_ids = self.uncached_ids[:, :0]
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         self.mask = torch.cat([self.mask, torch.ones_like(ids)], dim=1)
-        if self.unread.shape[1]:
-            ids, self.unread = torch.cat([self.unread, ids], dim=1), self.unread[:, :0]
+        if self.uncached_ids.shape[1]:
+            ids, self.uncached_ids = torch.cat([self.uncached_ids, ids], dim=1), self.uncached_ids[:, :0]
         with self.backbone.recording_keys(self.key_layer) as recorded:
             states = self.backbone.states(ids, self.mask, self.cache)[:, -1]
         keys = recorded[0].reshape(*ids.shape, -1)[:, -1] if recorded else states

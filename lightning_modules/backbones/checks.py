@@ -17,7 +17,7 @@ def stock_logits(model: Any, ids: Tensor) -> Tensor:
 
 
 def agree(logits: Tensor, expected: Tensor) -> bool:
-    """Return whether the logits match to within 1% of their standard deviation, which allows for rounding."""
+    """Return whether the logits match, allowing rounding errors of 1% of `expected`'s standard deviation."""
     if logits.shape != expected.shape:
         return False
     return bool((logits - expected).abs().max() <= 0.01 * expected.std(dim=-1).mean())
@@ -25,7 +25,7 @@ def agree(logits: Tensor, expected: Tensor) -> bool:
 
 @contextmanager
 def trying_out(model: Any, problem: str) -> Iterator[None]:
-    """Run a model without dropout or gradients, and convert any error that it raises into a UserError.
+    """Disable dropout and gradients within the block, and convert the model's errors into a UserError.
 
     The UserError's message starts with `problem`.
     """

@@ -15,7 +15,7 @@ def compile_layers(module: nn.Module) -> None:
 
 
 class EagerValidation(Callback):
-    """Disables compilation in validation and test, where the growing cache would keep recompiling."""
+    """Disables compilation in validation and test, where the growing key-value cache forces recompiles."""
 
     def on_validation_start(self, *_: Any, **__: Any) -> None:
         torch.compiler.set_stance("force_eager")

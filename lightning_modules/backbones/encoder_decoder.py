@@ -27,8 +27,8 @@ from lightning_modules.backbones.tied_embeddings import sharing_one_gradient
 from lightning_modules.inference.decoding import Steps
 from retort_core.devices import autocast_dtype
 
-# In a narrower model, packing and unpacking the real tokens around every linear layer costs about as much as
-# it saves.
+# To skip padding, hooks remove it before every linear layer and restore it afterwards. Below this width, that
+# costs about as much time as it saves.
 _LEAST_WIDTH_TO_SKIP_PADDING = 512
 
 
@@ -48,8 +48,8 @@ class EncoderDecoder(StockBackbone):
     """
 
     auto_class = AutoModelForSeq2SeqLM
-    # A narrow model can still gain by skipping padding in its feed-forward blocks. A method must ask for
-    # this, because it changes the shapes that the method's own hooks on those blocks would see.
+    # A narrow model can still gain by skipping padding in its feed-forward blocks. This is off unless a
+    # training method enables it, because it changes the shapes that the method's hooks on those blocks see.
     skips_feed_forward_padding = False
 
     def __init__(self, model: Any, tokenizer: DialogueTokenizer) -> None:
@@ -82,7 +82,7 @@ class EncoderDecoder(StockBackbone):
 
     @property
     def heads(self) -> int:
-        """The attention heads for a layer that a method adds: the model's, lowered to divide the width."""
+        """The head count for new attention layers: the largest divisor of `width` up to the model's count."""
         model_heads = self.model.config.num_attention_heads
         return next(heads for heads in range(model_heads, 0, -1) if self.width % heads == 0)
 
@@ -99,20 +99,21 @@ class EncoderDecoder(StockBackbone):
         return self.width >= _LEAST_WIDTH_TO_SKIP_PADDING and self._can_skip_positions(device)
 
     def _can_skip_positions(self, device: torch.device) -> bool:
+        """Return whether the forward hooks that skip positions, such as padding, can be used."""
         if device.type != "cpu" or has_adapters(self.model):
-            return False  # positions are skipped by hooks that find layers by name, and adapters rename them
-        # A checkpointed layer runs again in the backward pass, after the hooks are removed. A compiled layer
-        # ignores hooks.
+            return False  # the hooks find layers by name, and LoRA adapters change the names
+        # With gradient checkpointing, a layer runs again in the backward pass, after the hooks are removed. A
+        # compiled layer ignores hooks.
         layer = self.family.layers(self.decoder)[0]
         is_compiled = layer._compiled_call_impl is not None
         return not (self.training and (getattr(layer, "gradient_checkpointing", False) or is_compiled))
 
     @contextmanager
     def unpadded(self, stack: Any, *masks: Tensor) -> Iterator[None]:
-        """On a CPU, skip the padding, and give a wide model's embedding lookups sparse gradients.
+        """On a CPU, make `stack`, which is the encoder or a decoder, skip padding where that is faster.
 
-        `stack` is the encoder or a decoder. `masks` marks the real tokens of its input and, for a decoder, of
-        the encoder's states.
+        The first mask marks the real tokens of the input. For a decoder, a second mask marks those of the
+        encoder's states. In a wide model, the embedding lookups also get sparse gradients.
         """
         with ExitStack() as shortcuts:
             if self._skips_padding(masks[0].device):
@@ -197,10 +198,10 @@ class EncoderDecoder(StockBackbone):
             (rows, target length, width). State j predicts target token j from the tokens before it.
         """
         ids = torch.cat([direction.prefix, direction.target.ids[:, :-1]], dim=1)
-        forced = direction.prefix.shape[1] - 1
-        real = nn.functional.pad(direction.target.mask, (forced, 0), value=True)
+        first_target = direction.prefix.shape[1] - 1
+        real = nn.functional.pad(direction.target.mask, (first_target, 0), value=True)
         with self.unpadded(decoder or self.decoder, real, direction.source.mask):
-            return self.decode(ids, memory, direction.source.mask, decoder=decoder)[:, forced:]
+            return self.decode(ids, memory, direction.source.mask, decoder=decoder)[:, first_target:]
 
     def target_states(self, direction: Direction) -> Tensor:
         """Encode the sources, and compute the targets' states with teacher forcing.
@@ -216,7 +217,7 @@ class EncoderDecoder(StockBackbone):
         return direction.target.real(self.teacher_forced(direction, self.encode(direction.source)))
 
     def logits(self, states: Tensor) -> Tensor:
-        """Apply the output layer, with the family's scaling and bias.
+        """Apply the output layer, with any scaling and bias that the architecture has.
 
         Args:
             states: (..., width).
@@ -246,7 +247,7 @@ class EncoderDecoder(StockBackbone):
 def padding_mask(real: Tensor, dtype: torch.dtype) -> Tensor:
     """Return an additive mask (rows, 1, 1, length).
 
-    transformers inspects the values of a mask that is not 4D, which forces a device synchronisation.
+    The mask is 4D because transformers would otherwise inspect its values, which forces a device sync.
     """
     return _fully_masked(real.shape, real.device, dtype).masked_fill_(real.bool(), 0)[:, None, None]
 
@@ -266,27 +267,29 @@ class _CachedSteps:
 
     def __init__(self, backbone: EncoderDecoder, source: Padded, key_layer: str) -> None:
         self.backbone, self.mask, self.key_layer = backbone, source.mask, key_layer
-        # Decoding is faster with many rows at once. On a CPU, the encoder is faster with few rows, whose
-        # activations fit in the processor's cache.
+        # Decoding uses large batches. On a CPU, encode them in chunks, whose activations fit in the
+        # processor's cache.
         chunk_tokens, (rows, length) = backbone.pass_costs(source.ids.device).enough_tokens, source.ids.shape
         chunk_rows = rows if chunk_tokens is None else max(1, chunk_tokens // length)
         self.memory = torch.cat(
             [backbone.encode(source[start : start + chunk_rows]) for start in range(0, rows, chunk_rows)]
         )
         self.cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
-        self.begun = False
+        self.is_first_step = True
         self.beams = 1  # the number of consecutive rows that share one row of the cross-attention cache
 
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         backbone, family = self.backbone, self.backbone.family
-        # Only the first step projects the encoder's states to keys and values.
-        unpadded = nullcontext() if self.begun else backbone.unpadded(backbone.decoder, ids >= 0, self.mask)
+        # Only the first step has padding to skip, as it projects the encoder's states to keys and values.
+        unpadded = (
+            backbone.unpadded(backbone.decoder, ids >= 0, self.mask) if self.is_first_step else nullcontext()
+        )
         sharing = sharing_encoder_states(
             map(family.cross_attention, family.layers(backbone.decoder)), self.beams
         )
         with unpadded, sharing, backbone.recording_keys(self.key_layer) as recorded:
             states = backbone.decode(ids, self.memory, self.mask, self.cache)[:, -1]
-        self.begun = True
+        self.is_first_step = False
         return backbone.logits(states), recorded[0][:, -1] if recorded else states
 
     def select(self, rows: Tensor, same_sources: bool) -> None:

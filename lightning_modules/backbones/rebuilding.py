@@ -50,9 +50,9 @@ def model_config(text: str) -> Any:
 
 
 def weight_ties(model: nn.Module) -> dict[str, str]:
-    """Map each parameter name to the first name of the same tensor.
+    """Map each parameter name to the name of the first parameter that it is tied to, or else to itself.
 
-    The config is unreliable here. It always claims that the output layer is tied, even for mT5.
+    The config cannot be trusted for this. mT5's config claims a tied output layer, although it is untied.
     """
     first_names: dict[int, str] = {}
     return {
@@ -72,7 +72,7 @@ def blank_model(config: Any, ties: Mapping[str, str]) -> Any:
 
 
 def weightless_model(config: Any) -> Any:
-    """Build a model whose weights are not initialised, and therefore use no memory.
+    """Build a model with uninitialised weights, which take no physical memory until they are written.
 
     The meta device is not used, because it would lose the buffers of rotary embeddings.
     """
@@ -81,7 +81,7 @@ def weightless_model(config: Any) -> Any:
 
 
 def model_with_weights(config: Any, weights: Mapping[str, Tensor]) -> Any:
-    """Build a model that shares memory with `weights`. Weights that share a tensor are tied."""
+    """Build a model that uses `weights` without copying them. Entries that share memory become tied."""
     model, state, shared = weightless_model(config), dict(weights), dict[int, nn.Parameter]()
     for name, blank in model.named_parameters(remove_duplicate=False):
         address = state[name].data_ptr() or id(state[name])  # an empty tensor has no address

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 class _TokenRows(TrainableTokensLayer):
     """Trains a few rows of a table without copying the table.
 
-    This class replaces peft's layer, which has three problems. That layer builds the whole table and its
-    gradient in every pass. It waits for the ids to reach the device. It also gives no gradient to the padding
-    token, which often doubles as the end-of-turn token.
+    This class avoids three problems of peft's layer. That layer builds the whole table and its gradient in
+    every pass. It blocks while it copies the trained tokens' ids to the device. It also gives no gradient to
+    the padding token, which often doubles as the end-of-turn token.
     """
 
     ids: Tensor
@@ -41,8 +41,8 @@ class _TokenRows(TrainableTokensLayer):
         if isinstance(base, nn.Linear):
             bias = None if base.bias is None else base.bias[self.ids]
             return frozen.index_copy_(-1, self.ids, nn.functional.linear(x, rows, bias))
-        is_trained, places = (x[..., None] == self.ids).max(dim=-1)
-        trained, scale = nn.functional.embedding(places, rows), self._get_embed_scale()
+        is_trained, row_indices = (x[..., None] == self.ids).max(dim=-1)
+        trained, scale = nn.functional.embedding(row_indices, rows), self._get_embed_scale()
         return torch.where(is_trained[..., None], trained if scale is None else trained * scale, frozen)
 
     def merge(self, *_: Any, **__: Any) -> None:
@@ -54,7 +54,8 @@ class _TokenRows(TrainableTokensLayer):
 def train_token_rows(model: Any, table: Tensor, tokens: Sequence[int]) -> None:
     """Train these tokens' rows in every module whose weight is `table`.
 
-    peft's `trainable_token_indices` relies on the config, which claims a tied output layer even for mT5.
+    peft's `trainable_token_indices` is not used, because it trusts the config to say whether the output layer
+    is tied. mT5's config wrongly says that it is.
     """
     layers: dict[nn.Module, _TokenRows] = {}
     for name, module in list(model.named_modules(remove_duplicate=False)):

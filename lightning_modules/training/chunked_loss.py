@@ -16,10 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 from datamodules.tokens.tokenizer import DialogueTokenizer
 
-# From log-probabilities (tokens, vocabulary) and the true ids (tokens,) to each token's loss (tokens,).
+# Maps log-probabilities (tokens, vocabulary) and the true ids (tokens,) to each token's loss (tokens,).
 TokenLosses = Callable[[Tensor, Tensor], Tensor]
 
-# This is 1 GiB in float32. On a CPU, the usual training pass of mBART or Qwen is then a single chunk.
+# The logits in a chunk, 1 GiB in float32. On a CPU, one chunk holds a usual training pass of mBART or Qwen.
 _DEFAULT_CHUNK_LOGITS = 2**28
 
 
@@ -63,8 +63,8 @@ def chunked_losses(
     chunk_tokens = chunk_tokens or _DEFAULT_CHUNK_LOGITS // len(backbone.tokenizer)
     if len(gold) <= chunk_tokens:
         return losses_of(states, gold)
-    # `checkpoint` frees a chunk's logits, and computes them again in the backward pass. That pass begins with
-    # the last chunk, so that chunk keeps its logits. It is a full chunk, to leave less to compute again.
+    # `checkpoint` frees a chunk's logits, and computes them again in the backward pass. The last chunk is not
+    # checkpointed, since the backward pass needs it first. Cutting from the end makes it a full-sized chunk.
     cuts = sorted(range(len(gold) - chunk_tokens, 0, -chunk_tokens))
     *earlier, last = zip(states.tensor_split(cuts), gold.tensor_split(cuts), strict=True)
     recomputed = [checkpoint(losses_of, *chunk, use_reentrant=False) for chunk in earlier]

@@ -11,9 +11,9 @@ T = TypeVar("T")
 
 @cache
 def _long_timeout_group() -> Any:
-    """Return a process group with a long timeout. A wait in this group still ends if a peer dies.
+    """Return a process group with a long timeout, in which ranks can wait while one builds a kNN index.
 
-    Building an index can take longer than the timeout of the training group.
+    That can outlast the default group's timeout. If a process dies, the others still stop waiting.
     """
     return _distributed().new_group(backend="gloo", timeout=timedelta(days=14))
 
@@ -73,6 +73,6 @@ def on_first(work: Callable[[], T]) -> T:
 
 def disconnect() -> None:
     if distributed := _distributed():
-        gather(None)
+        gather(None)  # wait for every process
         _long_timeout_group.cache_clear()
         distributed.destroy_process_group()

@@ -39,15 +39,17 @@ from retort_core.names import file_name
 
 _COST_LEGEND = (
     "Each figure is a mean over the row's runs. Training time includes validation. Inference time includes "
-    "building any index and tuning. If rows share a model, each row counts that model's time and disk space."
+    "any index building and tuning. If rows share a model, each row counts that model's time and disk space."
 )
 
 
 class Report:
     """The comparisons of a study's rows, and the verdicts on its claims.
 
-    `kept` has the score record of each finished run, and `searches` are the rows' hyperparameter searches. An
-    exhibit is an extra table, figure or set of rating sheets that the study's file asks for.
+    A row is a named set of settings, and a claim is a hypothesis about the rows' scores. An exhibit is an
+    extra table, figure or set of rating sheets. The study's file lists all three.
+
+    `kept` has the score record of each finished run, and `searches` are the rows' hyperparameter searches.
     """
 
     def __init__(
@@ -64,7 +66,7 @@ class Report:
             )
             for run, record in kept.items()
         }
-        self.comparisons = compare_rows(self.scored, study.baseline, study.metrics, self._code)
+        self.comparisons = compare_rows(self.scored, study.baseline, study.metrics, self._implementations)
         unfinished = [
             ClaimSide(*table, run.row.name) for run in runs if run not in kept for table in run.tables
         ]
@@ -81,16 +83,16 @@ class Report:
         return replace(record, warnings=warnings)
 
     @cached_property
-    def _code(self) -> dict[str, Metric]:
+    def _implementations(self) -> dict[str, Metric]:
         """The implementations of the metrics that are not simple means."""
-        code: dict[str, Metric] = {}
+        implementations: dict[str, Metric] = {}
         for run, record in self.kept.items():
-            formulas = [name for name in run.values["metrics"] if not record.metrics[name].is_mean]
-            names = [name for name in formulas if name not in code]
-            code |= {
+            non_means = [name for name in run.values["metrics"] if not record.metrics[name].is_mean]
+            names = [name for name in non_means if name not in implementations]
+            implementations |= {
                 name: metric for name, metric in make_metrics(run.values, names).items() if name in names
             }
-        return code
+        return implementations
 
     @property
     def claims(self) -> list[Grid]:
@@ -177,18 +179,18 @@ class Report:
         }
 
     def write(self, out: Path) -> None:
-        builder = ExhibitBuilder(self.study, self.runs, self.scored, self._code, out)
-        shown = list(map(builder.build, self.study.exhibits))
-        self.outdated_exhibits = [exhibit.note for exhibit in shown if exhibit.is_outdated]
-        named = [
+        builder = ExhibitBuilder(self.study, self.runs, self.scored, self._implementations, out)
+        exhibits = list(map(builder.build, self.study.exhibits))
+        self.outdated_exhibits = [exhibit.note for exhibit in exhibits if exhibit.is_outdated]
+        exhibit_grids = [
             replace(grid, title=f"{exhibit.name}: {grid.title}")
-            for exhibit in shown
+            for exhibit in exhibits
             for grid in exhibit.grids
         ]
         grids = [
             *self.claims,
             *compact_grids(self.comparisons, SUBSETS),
-            *named,
+            *exhibit_grids,
             *self.search_tables,
             self.costs,
         ]
@@ -201,7 +203,7 @@ class Report:
             write_text(out / "searches.csv", searches_csv(self.searches))
         else:
             remove(out / "searches.csv")
-        for exhibit in shown:
+        for exhibit in exhibits:
             for title, data_url in exhibit.charts.items():
                 image = base64.b64decode(data_url.partition(",")[2]).decode()
                 name = file_name(f"{exhibit.name} {title}", spare_bytes=len(".svg"))
@@ -215,7 +217,7 @@ class Report:
             title=self.study.name,
             report=self,
             plots=list(map(dot_plots, self.comparisons)),
-            exhibits=shown,
+            exhibits=exhibits,
             sources=sources,
             pages=pages,
         )

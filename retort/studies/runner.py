@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 class StudyRunner:
     """The runner of one study in the folder `out`.
 
-    `typed` has the settings from the command line. If `rows` is not empty, only the study's rows of those
-    names are run.
+    `overrides` has the settings from the command line. A row is a named set of settings in the study's file.
+    If `rows` is not empty, only the rows with those names are run.
 
     Attributes:
         searches: The hyperparameter searches of the rows that have a grid.
@@ -45,9 +45,9 @@ class StudyRunner:
     """
 
     def __init__(
-        self, name: str, typed: Overrides, out: Path, config_dir: Path | None, rows: Sequence[str] = ()
+        self, name: str, overrides: Overrides, out: Path, config_dir: Path | None, rows: Sequence[str] = ()
     ) -> None:
-        self.study, self.out, self.corpora = Study.read(name, typed), out, Corpora()
+        self.study, self.out, self.corpora = Study.read(name, overrides), out, Corpora()
         for row in rows:
             require_choice("--row", row, [known.name for known in self.study.rows])
         self.config_dir, self.chosen_rows = config_dir, set(rows or (row.name for row in self.study.rows))
@@ -63,17 +63,17 @@ class StudyRunner:
 
     @property
     def all_runs(self) -> list[StudyRun]:
-        """The runs of the searches, and then the runs that are tested."""
+        """The runs of the searches, followed by `runs`."""
         return [*(run for search in self.searches for run in search.runs), *self.runs]
 
     @property
-    def chosen(self) -> list[StudyRun]:
+    def chosen_runs(self) -> list[StudyRun]:
         return [run for run in self.all_runs if run.row.name in self.chosen_rows]
 
     @property
-    def left(self) -> list[StudyRun]:
+    def remaining(self) -> list[StudyRun]:
         """The chosen runs that still need a job."""
-        return [run for run in self.chosen if not (run.is_done or run.was_done)]
+        return [run for run in self.chosen_runs if not (run.is_done or run.was_done)]
 
     def kept(self) -> dict[StudyRun, ScoreRecord]:
         """Return the score record of each run that has an up-to-date record in `scores/`."""
@@ -82,41 +82,43 @@ class StudyRunner:
     def plan(self) -> Values:
         """Return the remaining runs and their estimated cost, without downloading or writing anything."""
         self._require_inputs()
-        left = self.left
-        check_runs([without_unfetched_metrics(run) for run in left if not awaits_download(run)], self.corpora)
-        groups = group_by_model(left)
+        remaining = self.remaining
+        check_runs(
+            [without_unfetched_metrics(run) for run in remaining if not awaits_download(run)], self.corpora
+        )
+        groups = group_by_model(remaining)
         to_train = runs_that_train(groups)
         kept = {run: record for run in self.all_runs if (record := run.kept())}
-        return plan_summary(self.chosen, to_train, estimates(left, to_train, kept), self.searches)
+        return plan_summary(self.chosen_runs, to_train, estimates(remaining, to_train, kept), self.searches)
 
     def check(self, on_slurm: bool) -> None:
         """Check the remaining runs before any job starts. This may download corpora and models."""
         self._require_inputs()
-        left = self.left
-        check_runs(left, self.corpora)
-        check_novel_examples([run for run in left if run.is_candidate], self.corpora)
+        remaining = self.remaining
+        check_runs(remaining, self.corpora)
+        check_novel_examples([run for run in remaining if run.is_candidate], self.corpora)
         planner = Planner(self.corpora)
-        for run in left:
+        for run in remaining:
             if None in run.planned.fingerprint.files.values():  # the checks may have downloaded its corpus
                 run.planned = planner.planned(run.values)
         if on_slurm:
             from retort.studies.slurm import check_slurm
 
-            check_slurm(self.study.slurm, left)
+            check_slurm(self.study.slurm, remaining)
 
     def _require_inputs(self) -> None:
-        for run in self.chosen:
+        for run in self.chosen_runs:
             with errors_in_row(run.row):
                 run.require_inputs()
 
     def run(self, at_once: int | None, on_slurm: bool) -> bool:
-        """Run the remaining jobs, and then those of new search winners. Return False if interrupted."""
-        if not self._run_jobs(self.chosen, at_once, on_slurm):
+        """Run the remaining jobs, and then test each search's new winner. Return False if interrupted."""
+        if not self._run_jobs(self.chosen_runs, at_once, on_slurm):
             return False
         return self._run_jobs(self._choose_winners(), at_once, on_slurm)
 
     def _choose_winners(self) -> list[StudyRun]:
-        """Rank the searches again. Replace the runs of each changed winner, and return the new runs."""
+        """Rank the searches again. Where the winner changed, replace the test runs. Return the new runs."""
         # A new builder hashes the input files again, since the searches may have downloaded their models.
         builder, new_runs = RunBuilder(self.study, self.out, self.config_dir, self.corpora), []
         for search in (search for search in self.searches if search.row.name in self.chosen_rows):
@@ -132,13 +134,13 @@ class StudyRunner:
         return new_runs
 
     def _run_jobs(self, runs: Sequence[StudyRun], at_once: int | None, on_slurm: bool) -> bool:
-        left = [run for run in runs if not (isinstance(run, RunAwaitingSearch) or run.is_done)]
-        self._take_over_spares(left)
-        left = [run for run in left if not run.is_done]  # two runs may have needed the same results
-        for run in left:
+        remaining = [run for run in runs if not (isinstance(run, RunAwaitingSearch) or run.is_done)]
+        self._take_over_spares(remaining)
+        remaining = [run for run in remaining if not run.is_done]  # a spare may have had the results
+        for run in remaining:
             run.begin()
         self.corpora.release()
-        if not (groups := group_by_model(left)):
+        if not (groups := group_by_model(remaining)):
             return True
         if on_slurm:
             from retort.studies.slurm import run_on_slurm
@@ -147,11 +149,14 @@ class StudyRunner:
         return run_locally(groups, at_once or 1)
 
     def _take_over_spares(self, runs: Sequence[StudyRun]) -> None:
-        """Move these runs' outdated results aside, and move in spares: matching results that no run uses."""
+        """Move these runs' outdated results aside, and replace them with any spares.
+
+        A spare is a stored result that matches a run but is under another name, as after a row is renamed.
+        """
         for run in runs:
             run.set_aside_outdated()
         if runs:
-            find_spares(self.all_runs)  # search again, since some results have just been moved
+            find_spares(self.all_runs)  # the results that were just moved aside may be spares for other runs
         for run in runs:
             run.take_over_spares()
 
@@ -178,7 +183,7 @@ class StudyRunner:
     def failures(self) -> list[str]:
         """Return a message for each chosen run or search that has not finished."""
         messages = []
-        for run in self.left:
+        for run in self.remaining:
             if not isinstance(run, RunAwaitingSearch):
                 where = f" See {run.folder.logs}." if run.folder.logs.is_dir() else ""
                 messages.append(f"{run.title} did not finish.{where}")

@@ -22,13 +22,13 @@ from retort.studies.runs import StudyRun
 from retort.studies.spec import StudyRow
 from retort_core.errors import UserError
 
-# A novel dialogue neither copies nor paraphrases training data. Other dialogues would reward memorisation.
+# Rank only on dialogues that neither copy nor paraphrase training data, so that memorisation is not rewarded.
 RANKED_SUBSET = "novel"
 
 
 @dataclass(eq=False)
 class SearchCandidate:
-    """One point of a grid. `settings` has its value for each searched key, and `runs` has one per seed."""
+    """One point of a grid. `settings` maps each searched key to a value, and `runs` has one run per seed."""
 
     settings: Overrides
     runs: list[StudyRun]
@@ -59,7 +59,10 @@ class Ranking:
 
 
 class Search:
-    """The search of one row. A row that `each` repeats on several tasks has a search for each `variant`."""
+    """The search of one variant of a row.
+
+    A variant is one combination of the values under the study file's key `each`, such as one task.
+    """
 
     def __init__(self, row: StudyRow, variant: str, candidates: Sequence[SearchCandidate]) -> None:
         self.row, self.variant, self.candidates = row, variant, candidates
@@ -74,9 +77,9 @@ class Search:
         """Update `ranking` from the results that are on disk now."""
         records = {}
         for candidate in self.candidates:
-            ended = [record for run in candidate.runs if (record := run.stored_record())]
-            if len(ended) == len(candidate.runs):
-                records[candidate] = ended
+            finished = [record for run in candidate.runs if (record := run.stored_record())]
+            if len(finished) == len(candidate.runs):
+                records[candidate] = finished
         try:
             self.ranking = self._ranking(records)
         except UserError as error:
@@ -95,12 +98,15 @@ class Search:
         all_records = [record for seeds in scored.values() for record in seeds]
         _require_comparable(all_records, name)
         description = all_records[0].metrics.get(name)
-        needs_code = description is not None and not description.is_mean
-        code = make_metrics(self.runs[0].values, [name]) if needs_code else {}
-        metric = all_records[0].described(code)[name]
+        needs_formula = description is not None and not description.is_mean
+        implementations = make_metrics(self.runs[0].values, [name]) if needs_formula else {}
+        metric = all_records[0].described(implementations)[name]
         if metric.higher_is_better is None:
-            raise UserError(f"{name} has no direction. Choose another metric for the search's `by`.")
-        scores = _mean_scores(scored, name, code)
+            raise UserError(
+                f"{name} has no direction: neither higher nor lower is better. Choose another metric for the "
+                "search's `by`."
+            )
+        scores = _mean_scores(scored, name, implementations)
         # Sorting is stable, so the candidate that comes first in the grid wins a tie.
         best_first = sorted(scores, key=scores.__getitem__, reverse=metric.higher_is_better)
         winner = best_first[0] if is_complete else None
@@ -138,7 +144,7 @@ class Search:
 
 
 def _require_comparable(records: Sequence[ScoreRecord], metric: str) -> None:
-    """Refuse records that lack the metric, or whose scores in it measure different things."""
+    """Refuse records that lack the metric, or whose scores are not comparable with each other."""
     for task in records[0].tasks:
         results = [record.tasks[task] for record in records]
         if len({(result.contexts, result.responses) for result in results}) > 1:
@@ -155,9 +161,14 @@ def _require_comparable(records: Sequence[ScoreRecord], metric: str) -> None:
 
 
 def _mean_scores(
-    records: Mapping[SearchCandidate, Sequence[ScoreRecord]], metric: str, code: Mapping[str, Metric]
+    records: Mapping[SearchCandidate, Sequence[ScoreRecord]],
+    metric: str,
+    implementations: Mapping[str, Metric],
 ) -> dict[SearchCandidate, float]:
-    """Return each candidate's mean score over its seeds and tasks. `code` has the metric's formula."""
+    """Return each candidate's mean score over its seeds and tasks.
+
+    A record stores no formulas, so `implementations` must hold the metric unless it is a simple mean.
+    """
     all_records = [record for seeds in records.values() for record in seeds]
     scores: dict[SearchCandidate, list[float]] = {candidate: [] for candidate in records}
     for task in all_records[0].tasks:
@@ -169,7 +180,9 @@ def _mean_scores(
             raise too_few_examples_error()
         for candidate, seeds in records.items():
             for record in seeds:
-                scores[candidate].append(record.counts(task, code).statistics[metric].select(units).score())
+                scores[candidate].append(
+                    record.counts(task, implementations).statistics[metric].select(units).score()
+                )
     means = {candidate: fmean(values) for candidate, values in scores.items()}
     if undefined := [candidate.title for candidate, mean in means.items() if math.isnan(mean)]:
         raise UserError(f"{undefined[0]} has no {metric} on novel examples. Choose another metric for `by`.")

@@ -49,7 +49,7 @@ def home(finished, tmp_path, monkeypatch):
 
 def changes(file, out, config_dir=None):
     runner = StudyRunner(str(file), {}, out, config_dir)
-    return {run.title: run.changes() for run in runner.left}
+    return {run.title: run.changes() for run in runner.remaining}
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_a_renamed_row_keeps_its_search_and_a_winner_at_the_edge_gets_a_warning(
 def test_test_scores_are_withheld_while_a_wider_grid_is_unfinished(copied, tmp_path):
     file = changed_study(tmp_path, {"optim.lr": ["2e-2", "5e-2"]})
     runner = StudyRunner(str(file), {}, copied, None)
-    assert [run.label for run in runner.left] == ["optim.lr=5e-2-seed=0", "seed=0"]
+    assert [run.label for run in runner.remaining] == ["optim.lr=5e-2-seed=0", "seed=0"]
     assert runner.report() is None and (copied / "scores/Tuned/seed=0.json.gz").is_file()
 
 
@@ -294,4 +294,4 @@ def test_the_manuals_search_gives_both_rows_the_same_budget(tmp_path):
     (tmp_path / "tuned.yaml").write_text(blocks[1])
     runner = StudyRunner(str(tmp_path / "tuned.yaml"), {}, tmp_path / "out", None)
     assert [len(search.candidates) for search in runner.searches] == [3, 3]
-    assert len({run.fit for run in runner.left}) == 10 and len(runner.left) == 12
+    assert len({run.fit for run in runner.remaining}) == 10 and len(runner.remaining) == 12

@@ -32,7 +32,7 @@ class HdldOptions:
     inter: bool = True  # inter-duality: the backward model and stage two
     intra: bool = True  # intra-duality: the dual-view decoders and the knowledge K
     cross: bool = True  # cross-hierarchy distillation: K's attention query is the encoded dialogue, E_D
-    dual_layers: int | None = None  # the dual-view decoders' layers; null means as many as the main decoder
+    dual_layers: int | None = None  # the depth of each dual-view decoder; null means the main decoder's depth
     length_ratio: float | None = None  # the ratio of past to future utterances in training (Figure 5)
 
     def __post_init__(self) -> None:
@@ -62,7 +62,8 @@ class StageOne(NamedTuple):
 def pseudo_context(backbone: EncoderDecoder, direction: Direction, states: Tensor) -> Tensor:
     """Return the embedded pseudo context (rows, source length, width) of Figure 3(b).
 
-    The other model's stage-one `states` replace the embeddings of the source utterance next to the target.
+    `states` are the opposite direction's decoder states from stage one. They replace the embeddings of the
+    utterance that they predict, which is the source's utterance nearest to the target.
     """
     embedded = backbone.embed(direction.source.ids)
     return put_at_true(embedded, direction.nearest, states.to(embedded.dtype))
@@ -81,15 +82,17 @@ class Hdld(Seq2Seq):
     @classmethod
     def check_settings(cls, shape: Shape, data: DataSettings, options: HdldOptions) -> None:
         depth = shape.decoder_layers
-        within = f"at most the main decoder's {depth}"
-        require((options.dual_layers or depth) <= depth, "model.dual_layers", options.dual_layers, within)
+        requirement = f"at most the main decoder's {depth}"
+        require(
+            (options.dual_layers or depth) <= depth, "model.dual_layers", options.dual_layers, requirement
+        )
         shape.require_room(data, options.views)
 
     def __init__(self, backbone: EncoderDecoder, optim: OptimSettings, options: HdldOptions) -> None:
         super().__init__(backbone, optim)
         self.views = options.views
         self.memory_factor = 8 if options.inter else 3
-        # No grouping of the examples suits the lengths of both directions, so batches have much padding.
+        # Batches have much padding, because examples cannot be grouped by length in both directions at once.
         backbone.skips_feed_forward_padding = True
         self.backward_backbone = copy.deepcopy(backbone) if options.inter else None
         self.dual_views = nn.ModuleDict()
@@ -130,7 +133,7 @@ class Hdld(Seq2Seq):
         return terms
 
     def dialogue_states(self, batch: Batch) -> dict[str, Tensor]:
-        """Return E_D at each direction's target tokens, (target tokens, width).
+        """Return E_D, the encoded dialogue, at each direction's target tokens, (target tokens, width).
 
         The forward encoder reads the whole dialogue once for both directions.
         """

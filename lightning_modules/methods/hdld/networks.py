@@ -25,8 +25,8 @@ class DualViewDecoder(nn.Module):
 
     It shares the backbone's embedding and output layer.
 
-    The paper flips the main decoder's attention mask instead. On its own, that would show each position the
-    token that it must predict.
+    The paper flips the main decoder's attention mask instead of reversing the utterance. With no other
+    change, a flipped mask would show each position the token that it must predict.
     """
 
     def __init__(self, backbone: EncoderDecoder, layers: int | None) -> None:
@@ -45,7 +45,7 @@ class DualViewDecoder(nn.Module):
 
 
 class Distillation(nn.Module):
-    """The top-down half of cross-hierarchy distillation (Equations 6 and 7), for both directions."""
+    """The distillation head, which computes the knowledge K (Equations 6 and 7). Both directions share it."""
 
     def __init__(self, width: int, heads: int, vocabulary_size: int, *, reads_dialogue: bool) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class Distillation(nn.Module):
         """Return the logits of the knowledge K (Equation 7), (target tokens, vocabulary).
 
         `dialogue_states` is E_D at the target's tokens, (target tokens, width). It is used only as the
-        attention's query. E_D has seen the target token, so a residual connection would pass that token to K.
+        attention's query. A residual connection would leak the target token to K, because E_D encodes it.
         """
         if self.attention is not None:
             assert dialogue_states is not None
