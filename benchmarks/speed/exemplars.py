@@ -1,4 +1,7 @@
-"""The time and the recall of the exemplar search that `exemplars.train=true` makes before training."""
+"""The time of the approximate search for exemplars, and its recall against an exact search.
+
+Exemplars are retrieved training examples. With `exemplars.train=true`, the search runs before training.
+"""
 
 from collections.abc import Sequence
 
@@ -13,6 +16,7 @@ from speed.inputs import corpus_root, prepared
 from speed.measuring import Figures, timed
 
 _TASK = Task("en", "en")
+_EXEMPLARS_PER_EXAMPLE = 2
 _CHECKED_EXAMPLES = 1000
 _EXCHANGES_PER_DIALOGUE = 4
 _REPLACED_SHARE = 0.2
@@ -23,13 +27,13 @@ class _ExactSimilar(Similar):
 
 
 def time_exemplar_search(dialogue_count: int | None = None) -> Figures:
-    """Search for every training example's exemplars, in DailyDialog or in a synthetic corpus of this size."""
+    """Find every training example's exemplars, in DailyDialog or `dialogue_count` synthetic dialogues."""
     _, data = prepared(["data=dailydialog", *corpus_root("dailydialog")])
     dialogues = data.examples["train"].dialogues
     train = Examples.cut(
         _recombined(dialogues, dialogue_count) if dialogue_count else dialogues, [_TASK], "all"
     )
-    rows, settings = np.arange(len(train)), (2, data.settings.leak_threshold)
+    rows, settings = np.arange(len(train)), (_EXEMPLARS_PER_EXAMPLE, data.settings.leak_threshold)
     exemplars, seconds = timed(lambda: ExemplarPool(train, Similar, *settings).for_training(_TASK, rows))
 
     sample = np.random.default_rng(0).choice(rows, _CHECKED_EXAMPLES, replace=False)

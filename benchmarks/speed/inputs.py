@@ -20,7 +20,7 @@ from retort.run.folder import RunFolder
 from retort_core.files import atomic_path
 
 ROOT = Path(__file__).parents[2]
-_ABOUT_100_000_KEYS = "data.limit=1200"
+_FULL_DATA_LIMIT = "data.limit=1200"  # gives a kNN datastore of about 100,000 keys
 _QUICK_FINE_TUNING = [
     "data.limit=60",
     "trainer.max_steps=25",
@@ -34,7 +34,7 @@ def corpora_folder() -> Path:
 
 
 def corpus_root(name: str) -> list[str]:
-    """Return the setting for the tests' copy of a corpus. If there is no copy, Retort downloads it."""
+    """Return `data.root` for a corpus in `corpora_folder()`, or no setting, so that Retort downloads it."""
     folder = corpora_folder() / name
     return [f"data.root={folder}"] if folder.is_dir() else []
 
@@ -47,13 +47,16 @@ def prepared(settings: list[str]) -> tuple[Values, DialogueData]:
 
 
 def random_mbart_large(work: Path) -> Path:
-    """Return a model with mBART-large's shape and tokenizer. Random weights do not affect the speed."""
+    """Return the folder of a model with mBART-large's shape and tokenizer, but random weights.
+
+    The values of the weights do not affect the speed.
+    """
     folder = work / "random-mbart-large"
     if not folder.is_dir():
-        with TemporaryDirectory() as pieces, atomic_path(folder) as temporary:
+        with TemporaryDirectory() as vocabulary, atomic_path(folder) as temporary:
             # mBART and XLM-R share their SentencePiece model.
-            shutil.copy(hf_hub_download("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model"), pieces)
-            tokenizer = MBartTokenizer.from_pretrained(pieces)
+            shutil.copy(hf_hub_download("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model"), vocabulary)
+            tokenizer = MBartTokenizer.from_pretrained(vocabulary)
             torch.manual_seed(0)
             config = MBartConfig(vocab_size=len(tokenizer), scale_embedding=True)
             MBartForConditionalGeneration(config).save_pretrained(temporary)
@@ -63,7 +66,7 @@ def random_mbart_large(work: Path) -> Path:
 
 def fine_tuned_bart(work: Path, quick: bool) -> RunFolder:
     settings = ["experiment=bart_small", *corpus_root("xdailydialog-3lang"), "data.test_examples=16"]
-    settings += _QUICK_FINE_TUNING if quick else [_ABOUT_100_000_KEYS]
+    settings += _QUICK_FINE_TUNING if quick else [_FULL_DATA_LIMIT]
     return _cached_run(work / ("bart-quick" if quick else "bart"), settings)
 
 

@@ -1,4 +1,4 @@
-"""Timers, peak memory, and the choice of a few steps that represent an epoch."""
+"""Timers, peak memory, and the sampling of a few batches whose cost is typical of an epoch."""
 
 import resource
 import sys
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 T = TypeVar("T")
-Figures = dict[str, Any]
+Figures = dict[str, Any]  # a benchmark's results, by name
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -43,9 +43,9 @@ def in_own_process(work: Callable[..., T], *arguments: Any) -> T:
 
 
 def typical(costs: Sequence[float], count: int) -> list[int]:
-    """Sort the items into `count` equal bands by cost, and return the item nearest each band's mean.
+    """Sort the costs into `count` equal bands. Return the index of the cost nearest each band's mean.
 
-    Steps are grouped by length and differ tenfold in cost, so a small random sample would be too noisy.
+    Batches are grouped by length and differ tenfold in cost, so a small random sample would be too noisy.
     """
     values = np.array(costs)
     bands = np.array_split(np.argsort(values, kind="stable"), count)

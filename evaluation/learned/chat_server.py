@@ -22,12 +22,12 @@ from retort_core.terminal import notices
 
 log = logging.getLogger(__name__)
 
-VARYING_SEED = "varies"  # as the value of the setting `seed`, this sends each question's seed
+VARYING_SEED = "varies"  # if the setting `seed` has this value, each question is sent with its own seed
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _COMMON_TOP_LOGPROBS_CAP = 5
 _MAX_REFUSED_PROBES = 20
-_REFUSALS = (400, 413, 422)  # the statuses that reject one request, not the API key or the model's name
+_REFUSAL_STATUSES = (400, 413, 422)  # these reject one request, not the API key or the model's name
 _FAILED_ENDINGS = ("content_filter", "error", "abort")  # values of `finish_reason`
 _UNSUPPORTED = re.compile(r"support|unknown|unexpected|unrecogni|deprecat|not (allowed|permitted)")
 _RESUME_HINT = " The answers so far are kept in the cache. Run the same command again to continue."
@@ -81,7 +81,7 @@ class ChatClient:
         self.url, self.model = options.url, model
         self.extra_body, self.concurrency = options.extra_body, options.concurrency
         self.key = os.environ.get(_KEY_VARIABLE, "").strip()  # the API key
-        if not (self.key.isascii() and self.key.isprintable()):  # the client's error would quote the key
+        if not (self.key.isascii() and self.key.isprintable()):  # the library's error would quote the key
             raise UserError(f"{_KEY_VARIABLE} contains an invalid character, such as a line break.")
         self.client = openai.OpenAI(
             base_url=self.url,
@@ -171,16 +171,16 @@ class ChatClient:
                 stopped.set()
 
     def _ask(self, question: Question) -> None:
-        usual = self.settings
-        answer, settings, complaints = self._call_with_fallbacks(question, usual)
+        initial_settings = self.settings
+        answer, settings, complaints = self._call_with_fallbacks(question, initial_settings)
         if "refusal" in answer:
             self._refusals[json.dumps(question)] = answer["refusal"]
             return
         self.cache.store(question, settings, answer)
         with self._lock:
-            # Later calls use a fallback only if it has worked. An error about one dialogue may merely quote a
-            # word such as "temperature". Another thread may also have fallen back already.
-            if complaints and self.settings == usual:
+            # Adopt a fallback only after it has worked, since an error that seems to name a setting may just
+            # quote a dialogue's word, such as "temperature". Skip this if another thread fell back first.
+            if complaints and self.settings == initial_settings:
                 self.settings = settings
                 log.warning(
                     "%s said: %s. Now sending %s.", self.url, "; ".join(complaints), json.dumps(self.sent)
@@ -198,10 +198,10 @@ class ChatClient:
                 return self._call(question, settings), settings, complaints
             except openai.APIStatusError as error:
                 complaint, status = self._without_api_key(error.message), error.status_code
-                if status in (*_REFUSALS, 403) and (fallback := _fallback(settings, error.message)):
+                if status in (*_REFUSAL_STATUSES, 403) and (fallback := _fallback(settings, error.message)):
                     settings = fallback
                     complaints.append(complaint)
-                elif status in _REFUSALS:
+                elif status in _REFUSAL_STATUSES:
                     return Answer(text="", tokens=[], refusal=complaint), settings, complaints
                 else:
                     hint = f" Check the API key in {_KEY_VARIABLE}." if status in (401, 403) else ""
@@ -251,7 +251,7 @@ def _fallback(settings: Settings, complaint: str) -> Settings | None:
         if name in settings and name in words:
             return without(name)
     # An error about a long prompt also names max_tokens, so the error must also say "unsupported" or the
-    # like. The limit is renamed but never dropped, since it caps the cost.
+    # like. The fallback sends the limit under its newer name. It never drops the limit, which caps the cost.
     if "max_tokens" in settings and "max_tokens" in words and is_unsupported:
         return without("max_tokens") | {"max_completion_tokens": settings["max_tokens"]}
     return None
@@ -266,7 +266,7 @@ def is_unfinished_thought(answer: Answer) -> bool:
 
 
 def text_after_thought(answer: Answer) -> str:
-    """Return the answer's text without any opening thought, which is reasoning between `<think>` tags."""
+    """Return the answer's text without any leading `<think>` block."""
     text = answer["text"].strip()
     return text.partition("</think>")[2].strip() if text.startswith("<think>") else text
 
@@ -275,7 +275,8 @@ def _has_answer(completion: ChatCompletion) -> bool:
     """Return False if the server filtered the call, or the model refused it or failed partway."""
     if not completion.choices or not (choice := completion.choices[0]).message:
         return False
-    # The content is also null if a model spends all of its tokens on thinking. That answer has been paid for.
+    # Null content counts as an answer if the model spent all of its tokens on thinking. That call was paid
+    # for, so its answer should be cached.
     has_content = choice.message.content is not None or choice.finish_reason == "length"
     return has_content and choice.finish_reason not in _FAILED_ENDINGS
 

@@ -19,8 +19,8 @@ def add_adapters(
 ) -> None:
     """Freeze the model and add LoRA adapters.
 
-    The embedding rows of the added tokens and of the chat template's tokens also train, because pretraining
-    may not have seen these tokens.
+    The embedding rows of the added tokens and of the chat template's tokens stay trainable, because these
+    tokens may not have occurred in pretraining.
     """
     from peft import LoraConfig, inject_adapter_in_model  # imported late, as it takes seconds
 
@@ -74,10 +74,10 @@ def adapter_layers(module: nn.Module) -> list[Any]:
 
 @contextmanager
 def merged(layers: Iterable[Any]) -> Iterator[None]:
-    """Merge these adapters in place inside the block, so that the device holds no second copy of the weights.
+    """Temporarily merge these adapters. This works in place, so the device holds each weight only once.
 
-    The original weights are restored from CPU copies, because `unmerge` would add rounding errors. Trained
-    token rows need no copy, since the rows that they overwrite are never read.
+    The original weights are restored from CPU copies, because `unmerge` would add rounding errors. A layer
+    that trains some embedding rows needs no copy, since it never uses the original values of those rows.
     """
     layers = [layer for layer in layers if not layer.merged]
     weights = {_adapted_weight(layer) for layer in layers if not _holds_token_rows(layer)}
@@ -97,7 +97,7 @@ def merged(layers: Iterable[Any]) -> Iterator[None]:
 
 
 def merged_for_decoding(module: nn.Module) -> AbstractContextManager[None]:
-    """Merge the adapters of embeddings and mixture-of-experts weights inside the block.
+    """Temporarily merge the adapters of embeddings and of mixture-of-experts weights.
 
     Unmerged, these adapters would rebuild a whole weight matrix for every token.
     """
@@ -130,11 +130,11 @@ def merged_weights(model: nn.Module) -> dict[str, Tensor]:
     """Return the `state_dict` of an equivalent model without adapters. `model` is not changed."""
     if not has_adapters(model):
         return model.state_dict()
-    on_host: dict[Tensor, Tensor] = {}
+    on_cpu: dict[Tensor, Tensor] = {}
     for layer in adapter_layers(model):
-        if (weight := _adapted_weight(layer)) not in on_host:  # tied tables stay one tensor
+        if (weight := _adapted_weight(layer)) not in on_cpu:  # tied weights stay one tensor
             with merged([layer]):
-                on_host[weight] = weight.detach().to("cpu", copy=True)
+                on_cpu[weight] = weight.detach().to("cpu", copy=True)
     weights = base_weights(model)
-    on_host |= {weight: weight.detach().cpu() for weight in set(weights.values()) - on_host.keys()}
-    return {name: on_host[weight] for name, weight in weights.items()}
+    on_cpu |= {weight: weight.detach().cpu() for weight in set(weights.values()) - on_cpu.keys()}
+    return {name: on_cpu[weight] for name, weight in weights.items()}

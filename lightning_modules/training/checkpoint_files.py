@@ -19,7 +19,7 @@ def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
         try:
             torch.save(content, stream)
         except RuntimeError as error:
-            # After a failed write, torch's attempt to close the archive hides the cause.
+            # If a write fails, as on a full disk, torch hides the OSError behind a RuntimeError of its own.
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise

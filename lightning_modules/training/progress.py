@@ -19,7 +19,10 @@ _SECONDS_BETWEEN_LINES = 60
 
 @contextmanager
 def progress_bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Show a bar, and yield a function that advances it by an amount, with an optional note."""
+    """Show a bar, and yield a function that advances it by an amount, with an optional note.
+
+    If `shown` is false, nothing is drawn or logged. `done` is the amount that is already complete.
+    """
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

@@ -18,7 +18,8 @@ def export(
 ) -> None:
     """Export a run's model as a folder that Hugging Face transformers can load.
 
-    With --knn, chat, generate and serve open the export or its Hub id, and reply with the datastore.
+    An export made with --knn also works in the commands chat, generate and serve, which reply with its
+    datastore. Give them its folder or its Hub id.
 
     Example: retort export runs/chats my-model
     """

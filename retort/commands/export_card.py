@@ -51,7 +51,7 @@ def model_card(
         run: The exported run.
         config: The run's config, with its length limits filled in.
         default_labels: The label tokens that the model gets if the user sets none.
-        left_out: The decoding settings that the generation config lacks, so the card's code applies them.
+        left_out: The decoding settings that the generation config omits. The card's sample code applies them.
         differences: The ways in which the export differs from the run.
         knn: Whether the export includes the datastore.
     """
@@ -100,7 +100,7 @@ def language_tag(tokenizer: DialogueTokenizer, language: str) -> str:
 
 def _hub_metadata(config: Config, corpus: _Corpus, knn: bool, has_additions: bool) -> ModelCardData:
     pretrained = config.model.pretrained
-    # The terms of a base model, or of dialogues from `retort add`, apply too. So claim no permissive licence.
+    # A base model, or dialogues from `retort add`, may have stricter terms. The card must not say MIT then.
     has_further_terms = bool(pretrained) or has_additions
     return ModelCardData(
         library_name="transformers",

@@ -1,7 +1,7 @@
 """The part of an export that `--knn` adds: the datastores, and all else that Retort needs to reply with them.
 
-An export may be published. So its config and record are built from the few entries that replying needs, and
-not by deleting private entries from the run's files.
+An export may be published. So its config and run.json are built from only the entries that replying needs,
+which is safer than deleting the private entries from the run's files.
 """
 
 import os
@@ -33,7 +33,7 @@ TRAINING_TEXT_NOTICE = (
     "The datastore contains training text: each stored response, and the utterance that it answers. "
     "Share this export only if you may share that text."
 )
-# Opening an export checks that these stages have finished, and that these settings are the ones they used.
+# On opening an export, Retort checks that these stages finished and that these settings are unchanged.
 _CHECKED_STAGES = ("fit", "datastore", "index", "tune")
 _CHECKED_SETTINGS = ("knn", "seed", "trainer.precision")
 # The entries of run.json that affect replies.
@@ -51,7 +51,7 @@ def exportable_datastores(run: Run) -> list[Datastore]:
             raise UserError(f"{key} names a file on this machine, so kNN would not work in an export.")
     stores = []
     for folder in map(run.folder.datastore, stored_languages(run.config.knn, run.config.data)):
-        # The export vouches that its keys come from its weights, so that must be true of the run.
+        # Check that the keys came from the run's weights, as the exported manifest will claim.
         key_layer = Datastore(folder).manifest["key_layer"]
         provenance = Provenance(file_hash(run.folder.best_checkpoint), run.tokenizer.fingerprint, key_layer)
         stores.append(Datastore(folder, provenance))
@@ -68,7 +68,7 @@ def write_datastores(run: Run, stores: Sequence[Datastore], export: Path) -> Non
         copy.mkdir(parents=True)
         for pattern in (*StoreKeys.writes, *TuneKnn.writes):
             for file in store.folder.glob(Path(pattern).name):
-                shutil.copy2(file, copy)  # keeps the modification time, which spares a checksum on opening
+                shutil.copy2(file, copy)  # an unchanged modification time lets Retort skip the checksum
         # The weights are the same as in best.ckpt, but their file has another hash.
         write_json(copy / "manifest.json", store.manifest | {"weights": file_hash(folder.weights)})
     AuditedCorpus({"train": _stored_text(run, stores)}, leaked={}, notes=[]).save(folder.corpus)
@@ -77,21 +77,21 @@ def write_datastores(run: Run, stores: Sequence[Datastore], export: Path) -> Non
 
 
 def _stored_text(run: Run, stores: Sequence[Datastore]) -> list[Dialogue]:
-    """Return the training dialogues with only the text that kNN's evidence can quote.
+    """Return the training dialogues with only each stored response and the utterance that it answers.
 
     Other utterances become empty, so that every dialogue and turn keeps its number. Labels, speakers' names
     and group ids are dropped.
     """
     tasks = run.config.data.parsed_tasks
-    quotable: dict[int, set[tuple[str, int]]] = defaultdict(set)  # each dialogue's languages and turns
+    to_keep: dict[int, set[tuple[str, int]]] = defaultdict(set)  # (language, turn) pairs, by dialogue
     for store in stores:
-        # A response's tokens are stored consecutively, so it is enough to read the first of each.
-        origins = store.origins[:, :3]
+        # A response's tokens are stored consecutively, so it is enough to read each response's first token.
+        origins = store.origins[:, :3]  # each token's task, dialogue and turn
         starts_response = np.append(True, (origins[1:] != origins[:-1]).any(axis=1))
         for task, dialogue, turn in origins[starts_response].tolist():
-            quotable[dialogue] |= {(tasks[task].context, turn - 1), (tasks[task].response, turn)}
+            to_keep[dialogue] |= {(tasks[task].context, turn - 1), (tasks[task].response, turn)}
     return [
-        _with_only(dialogue, quotable[number])
+        _with_only(dialogue, to_keep[number])
         for number, dialogue in enumerate(run.stored_corpus.splits["train"])
     ]
 

@@ -32,7 +32,7 @@ from retort_core.files import staging_folder
 from retort_core.text import UNKNOWN_WORD
 
 _CHECKED_CONTEXTS = 200
-_UNCUT = 1_000_000  # a limit in tokens that is too high to truncate anything
+_NO_LIMIT = 1_000_000  # a limit in tokens that is too high to truncate anything
 
 
 def export_run(path: Path, target: Path, knn: bool = False) -> list[str]:
@@ -78,6 +78,7 @@ def export_run(path: Path, target: Path, knn: bool = False) -> list[str]:
 
 def _default_labels(run: Run, tokenizer: DialogueTokenizer, config: Config) -> str:
     """Return the tokens for the reply's topic, act and emotion that the model gets if the user sets none."""
+    # Each kind's first token means "unknown". A model that rarely saw it gets the most common label instead.
     stand_ins = run.training_labels.stand_ins
     kinds = tokenizer.layout.labels if config.data.labels else {}
     return "".join(tokenizer.piece(ids[stand_ins.get(kind, -1) + 1]) for kind, ids in kinds.items())
@@ -89,7 +90,8 @@ def _plain_tokenizer(tokenizer: DialogueTokenizer, config: Config, labels: str) 
     plain.post_processor = None
     plain.no_truncation()
     plain.no_padding()
-    # Only added tokens are declared special. Some models end a reply with a newline, which must stay text.
+    # Declare a token special only if it is one of the tokenizer's added tokens. The end token of some models
+    # is a newline, which must remain ordinary text.
     added = plain.get_added_tokens_decoder()
     roles = {"eos_token": layout.eos, "pad_token": layout.pad}
     special = {role: tokenizer.piece(token) for role, token in roles.items() if token in added}
@@ -188,13 +190,17 @@ def _template_differences(tokenizer: DialogueTokenizer) -> list[str]:
 def _token_differences(
     tested: list[Prediction], tokenizer: DialogueTokenizer, plain: PreTrainedTokenizerFast, config: Config
 ) -> list[str]:
-    """Report contexts that tokenize differently as one text. A run encodes each turn separately."""
+    """Report how many contexts get different tokens if encoded whole, and not turn by turn as in a run."""
     sample, differing = tested[:: -(-len(tested) // _CHECKED_CONTEXTS)], 0
-    limits: Values = {"source_tokens": 2 * _UNCUT, "future_tokens": _UNCUT, "utterance_tokens": _UNCUT}
-    uncut = replace(config.data, turns="all", labels=False, **limits)
+    limits: Values = {
+        "source_tokens": 2 * _NO_LIMIT,
+        "future_tokens": _NO_LIMIT,
+        "utterance_tokens": _NO_LIMIT,
+    }
+    untruncated = replace(config.data, turns="all", labels=False, **limits)
     for row in sample:
         examples = examples_of([_query(row)], Task.parse(row.task))
-        split = encode_split(examples, tokenizer, uncut)
+        split = encode_split(examples, tokenizer, untruncated)
         forward = split.batch(np.arange(1)).forward
         ids = forward.source.ids[0].tolist()
         if tokenizer.layout.causal:

@@ -13,11 +13,11 @@ from retort.environment import importing_libraries
 from retort_core.errors import UserError, errors_prefixed, require_choice
 from retort_core.terminal import visible
 
-_MIN_REPLIES = 3  # the grades for coherence count a conversation's replies in thirds
+_MIN_REPLIES = 3  # a chat's coherence grade depends on how many thirds of its replies are incoherent
 
 
 def serve(
-    words: Annotated[
+    arguments: Annotated[
         list[str],
         typer.Argument(
             help="The runs or exports to serve, and any settings to change in all of them. "
@@ -27,7 +27,7 @@ def serve(
     ],
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port. 0 picks a free one.")] = 8000,
     host: Annotated[
-        str, typer.Option(help="The address to listen on. Any but the loopback address needs a token.")
+        str, typer.Option(help="The address to listen on. Any address other than loopback needs --token.")
     ] = "127.0.0.1",
     token: Annotated[
         str | None,
@@ -36,7 +36,8 @@ def serve(
     rate: Annotated[
         Path | None,
         typer.Option(
-            help="Collect blind ratings in this folder. The page hides the systems, and the API is off.",
+            help="Collect blind ratings in this folder. Raters do not see which system replies, "
+            "and the OpenAI API is off.",
             metavar="FOLDER",
         ),
     ] = None,
@@ -52,7 +53,7 @@ def serve(
         typer.Option(
             min=1,
             max=MAX_REPLIES,
-            help=f"The replies that a rater needs before grading. Default: {_MIN_REPLIES}.",
+            help=f"How many replies a chat needs before it can be graded. Default: {_MIN_REPLIES}.",
         ),
     ] = None,
     system: SystemName = None,
@@ -69,9 +70,9 @@ def serve(
     """
     from retort.serving.app import address_of, create_app, listen, run_server
 
-    # A sweep's folders have = in their names.
-    runs = [word for word in words if "=" not in word or _names_folder(word)]
-    settings = [word for word in words if word not in runs]
+    # An argument with = is a setting, unless it names a folder. A sweep's folders have = in their names.
+    runs = [argument for argument in arguments if "=" not in argument or _names_folder(argument)]
+    settings = [argument for argument in arguments if argument not in runs]
     if not runs:
         raise UserError("Name at least one run folder.")
     if rate is None and (pairwise or criteria or min_replies):
@@ -111,6 +112,6 @@ def serve(
         run_server(app, listener)
 
 
-def _names_folder(word: str) -> bool:
+def _names_folder(argument: str) -> bool:
     """Return whether an argument is a folder, with or without :SYSTEM after it."""
-    return any(path and Path(path).expanduser().is_dir() for path in (word, word.rpartition(":")[0]))
+    return any(path and Path(path).expanduser().is_dir() for path in (argument, argument.rpartition(":")[0]))

@@ -30,7 +30,7 @@ _MERGE_TAG, _NULL_TAG = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
 
 
 class _Loader(yaml.SafeLoader):
-    """A YAML loader that keeps scalars as text and refuses a repeated key.
+    """A YAML loader that reads every scalar but null as a string, and refuses a repeated key.
 
     Plain YAML would read the ratio 1:3 as 63, and would silently keep the last of two rows with one name.
     """
@@ -65,7 +65,7 @@ def _mistake(expected: str, value: Any) -> str:
 
 
 def must_be(expected: str) -> WrapValidator:
-    """Return an annotation that reports any failure of the earlier validators as "must be `expected`"."""
+    """Return an annotation that reports a failure of the validators before it as "must be `expected`"."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -118,14 +118,14 @@ def _as_on_the_command_line(value: Any) -> Any:
 
 Text = Annotated[str, Field(pattern=r"\S"), must_be("one value")]
 Count = Annotated[int, Field(ge=1), must_be("a whole number from 1")]
-# A key that may be left out, but must not be blank. YAML reads a blank as None, which would pass, so the
-# validator turns None into "", which fails.
+# A key that may be left out, but must not be blank. YAML reads a blank value as None, which `T | None` would
+# accept. So the validator turns None into "", which `T` rejects.
 Omittable = Annotated[T | None, BeforeValidator(lambda value: "" if value is None else value)]
 # A list, which may be written as a single value.
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]
 # A mapping from names that the user chooses, such as the names of the study's rows.
 ByName = Annotated[dict[Text, T], BeforeValidator(as_mapping)]
-# A mapping from settings. Nested keys are flattened to dotted keys, such as `optim.lr`.
+# A mapping whose keys are config settings. Nested keys are flattened to dotted keys, such as `optim.lr`.
 BySetting = Annotated[dict[str, T], BeforeValidator(with_dotted_keys)]
 SettingValue = Annotated[
     Text, BeforeValidator(_as_on_the_command_line), must_be("one value or a list of values")

@@ -56,11 +56,11 @@ def estimates(
     finished: dict[str, list[Values]] = {}
     for run, record in kept.items():
         if record.cost:  # a diverged training has none
-            finished.setdefault(_row_settings(run), []).append(record.cost)
+            finished.setdefault(_row_key(run), []).append(record.cost)
     by_run: dict[StudyRun, CostEstimate | str] = {}
     to_time: dict[str, list[StudyRun]] = {}
     for run in runs:
-        if costs := finished.get(_row_settings(run)):
+        if costs := finished.get(_row_key(run)):
             by_run[run] = _from_finished_runs(costs, run in to_train)
         elif run.replies:
             by_run[run] = CostEstimate(_START_SECONDS, 0, "The replies are imported, so nothing is trained.")
@@ -69,17 +69,17 @@ def estimates(
         elif calls_server(run.values):
             by_run[run] = _calls_sentence(run)
         else:
-            to_time.setdefault(_step_settings(run.values), []).append(run)
-    for alike in to_time.values():
-        with errors_in_row(alike[0].row):
-            model = _TimedModel(without_unfetched_metrics(alike[0]).values)
-        for run in alike:
+            to_time.setdefault(_timing_key(run.values), []).append(run)
+    for similar_runs in to_time.values():
+        with errors_in_row(similar_runs[0].row):
+            model = _TimedModel(without_unfetched_metrics(similar_runs[0]).values)
+        for run in similar_runs:
             with errors_in_row(run.row):
                 by_run[run] = model.estimate(run, run in to_train)
     return by_run
 
 
-def _row_settings(run: StudyRun) -> str:
+def _row_key(run: StudyRun) -> str:
     return json.dumps([run.row.name, run.overrides])
 
 
@@ -90,7 +90,7 @@ def _from_finished_runs(costs: Sequence[Values], trains: bool) -> CostEstimate:
 
 
 def _replies_per_example(config: Config, systems: Sequence[str]) -> int:
-    """Return how many replies the run's systems, such as the model and the reranked model, write in all."""
+    """Return how many replies a run generates per example, including a reranker's candidates."""
     return sum(
         config.rerank.candidates if name.endswith(f"+{config.rerank.name}") else 1
         for name in systems
@@ -107,15 +107,15 @@ def _calls_sentence(run: StudyRun) -> str:
     return f"Each run makes up to {calls:,} calls to {run.values['model']['url']}."
 
 
-def _step_settings(values: Values) -> str:
-    """Return the settings that determine the time of a training step, and the batches of replies."""
+def _timing_key(values: Values) -> str:
+    """Return a key for the settings that determine the time of a training step or the decoding batch size."""
     settings = flatten({group: values[group] for group in ("data", "model", "lora", "optim", "trainer")})
     settings = {key: value for key, value in settings.items() if key not in _NO_EFFECT_ON_A_STEP}
-    return _without_rates(settings | {"decode.batch_size": values["decode"]["batch_size"]})
+    return _key_ignoring_magnitudes(settings | {"decode.batch_size": values["decode"]["batch_size"]})
 
 
-def _without_rates(settings: Values) -> str:
-    """Return the settings as text. A rate, weight or probability only affects time by being zero or not."""
+def _key_ignoring_magnitudes(settings: Values) -> str:
+    """Return the settings as a key. Floats, such as rates, become booleans: only zero changes the time."""
     return json.dumps(
         {key: bool(value) if isinstance(value, float) else value for key, value in settings.items()}
     )
@@ -129,7 +129,7 @@ class _Clock(Callback):
         self.times.append(time.perf_counter())
 
     @property
-    def step(self) -> float:
+    def seconds_per_step(self) -> float:
         times = self.times[1:] if len(self.times) > 2 else self.times  # the first step is a warm-up
         return (times[-1] - times[0]) / (len(times) - 1)
 
@@ -144,7 +144,7 @@ class _TimedPhase:
 
 
 class _TimedModel:
-    """A model that has been timed for a few steps on one device. A run's devices share the work evenly."""
+    """A model timed for a few steps on one device. Estimates assume a linear speed-up with more devices."""
 
     def __init__(self, values: Values) -> None:
         start, configured = time.perf_counter(), typed_config(values).trainer
@@ -158,7 +158,8 @@ class _TimedModel:
             enable_progress_bar=False,
         )
         self.device = connect(settings)
-        # A tiny learning rate cannot diverge. With evaluate_on=test, the data keeps both held-out splits.
+        # A tiny learning rate prevents divergence. evaluate_on=test lets either held-out split be timed,
+        # whereas evaluate_on=valid would replace the test split.
         values = merged(values, {"optim": {"lr": 1e-9}, "data": {"evaluate_on": "test"}})
         self.data = data = make_data(values, self.device)
         data.setup()
@@ -170,7 +171,7 @@ class _TimedModel:
             per_epoch, clock = len(data.train_dataloader()), _Clock()
             trainer = make_trainer(settings, "", [clock], max_steps=1 + _TIMED_STEPS, limit_val_batches=0)
             trainer.fit(method, data)
-            self.phases.append(_TimedPhase(clock.step / self.devices, per_epoch, phase.max_steps))
+            self.phases.append(_TimedPhase(clock.seconds_per_step / self.devices, per_epoch, phase.max_steps))
         self.model_bytes = sum(weight.nbytes for weight in method.parameters())
         self.trainable_bytes = sum(weight.nbytes for weight in method.parameters() if weight.requires_grad)
         self.response_tokens = float(data.encoded("train").lengths()[:, 1].sum())
@@ -179,12 +180,13 @@ class _TimedModel:
 
     def estimate(self, run: StudyRun, trains: bool) -> CostEstimate:
         """Estimate the cost of a run whose training steps are like this model's. Seeds share an estimate."""
-        if (key := json.dumps([_row_settings(run), run.is_candidate, trains])) not in self._estimates:
+        if (key := json.dumps([_row_key(run), run.is_candidate, trains])) not in self._estimates:
             self._estimates[key] = self._estimate(typed_config(run.values), run.planned.systems, trains)
         return self._estimates[key]
 
     def _estimate(self, config: Config, systems: Sequence[str], trains: bool) -> CostEstimate:
-        seconds, size = _START_SECONDS + _replies_per_example(config, systems) * self._replying(config), 0.0
+        seconds = _START_SECONDS + _replies_per_example(config, systems) * self._reply_seconds(config)
+        size = 0.0
         if trains:
             seconds += self.seconds_to_load
             size += self.model_bytes
@@ -202,11 +204,11 @@ class _TimedModel:
         basis = f"The estimate is based on timed steps on the {device}, where an epoch takes {epoch_text}."
         return CostEstimate(seconds, size, basis)
 
-    def _replying(self, config: Config) -> float:
+    def _reply_seconds(self, config: Config) -> float:
         """Return the seconds that the model needs to reply once to each example that the run is scored on."""
         split, decode = config.data.evaluate_on, config.decode.within(self.data.tokenizer.layout.limits)
         decode = replace(decode, max_tokens=min(_REPLY_TOKENS, decode.reply_limit()), min_tokens=0)
-        if (key := split + _without_rates(vars(decode))) not in self._seconds_to_reply:
+        if (key := split + _key_ignoring_magnitudes(vars(decode))) not in self._seconds_to_reply:
             responder, batches = (
                 self.method.to(self.device).eval().responder(),
                 list(self.data.contexts(split)),

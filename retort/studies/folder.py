@@ -1,7 +1,8 @@
 """The layout of a study's folder: where each run's folder and kept scores are stored.
 
-Kept scores are a copy of a finished run's score record. They are enough for the report, even without the
-run's folder. Current runs are in `runs/` and `scores/`, and outdated runs are moved to `replaced/`.
+Kept scores are a copy of a finished run's statistics for each test dialogue. They are enough for the report,
+even without the run's folder. A "place" is the pair of paths for a run's folder and kept scores (`RunPaths`).
+Current runs are in `runs/` and `scores/`, and outdated runs are moved to `replaced/`.
 """
 
 from collections.abc import Callable
@@ -40,7 +41,7 @@ class RunPaths:
 
     @classmethod
     def current(cls, out: Path, name: Path) -> "RunPaths":
-        """Return the place of a run in the current study. `name` has the form ROW/LABEL."""
+        """Return the place of a run in the current study. `name` is ROW/LABEL, such as `gpt/seed=0`."""
         return cls(RunFolder(out / "runs" / name), out / "scores" / f"{name}{SCORES_SUFFIX}")
 
     @classmethod
@@ -67,13 +68,14 @@ class RunPaths:
         path = self.folder.path / _STAMP
         if (stamp := _cached(_read_stamp, path, path)) is None or (run := self.run()) is None:
             return stamp
-        # A resume may have changed the settings, and a file may have changed before the job started.
+        # The stamp may be outdated: resuming can change the settings, and an input file can change before the
+        # job starts. So take the settings and the files' hashes from the run itself.
         recorded = Fingerprint.merged([stamp, *map(Fingerprint.from_json, run.stages.values())])
         return replace(stamp, settings=run.cached(_portable_settings), files=recorded.files)
 
 
 def place_name(row: str, label: str, is_candidate: bool) -> Path:
-    """Return a run's path under `runs/`. The candidates of a row's search have a folder beside the row's."""
+    """Return a run's path under `runs/`. The candidates of a hyperparameter search go in `ROW+search/`."""
     suffix = _SEARCH_SUFFIX if is_candidate else ""
     row_folder = file_name(row, spare_bytes=len(suffix)) + suffix
     return Path(row_folder, file_name(label, spare_bytes=len(SCORES_SUFFIX)))

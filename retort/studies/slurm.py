@@ -15,7 +15,7 @@ from retort_core.errors import UserError
 
 
 class _GroupWork:
-    """The `Work` of one SLURM job: runs that share a model."""
+    """The runs of one SLURM job, which share a model. This class implements `slurm_queue.Work`."""
 
     def __init__(self, runs: Sequence[StudyRun], options: Overrides) -> None:
         self.runs, first = runs, runs[0]
@@ -43,7 +43,7 @@ class _GroupWork:
 def check_slurm(options: Overrides, runs: Sequence[StudyRun]) -> None:
     """Check the options, and download the models, since compute nodes often have no internet access."""
     for run in runs:
-        _GroupWork([run], options)
+        _GroupWork([run], options)  # raises a UserError for a bad option
     if runs and shutil.which("sbatch") is None:
         raise UserError("--slurm needs sbatch, which is not on this machine's PATH.")
     download_models(runs)
