@@ -34,7 +34,7 @@ from speed.inputs import corpus_root, prepared
 from speed.measuring import DEVICE, Figures, clock, timed, typical
 
 MODEL, BATCH_SIZE, CANDIDATES = "distilbert/distilgpt2", 8, 16
-# Both sides train without dropout, and no context is truncated.
+# Retort and `Trainer` both train without dropout, and no context is truncated.
 SETTINGS = [
     "data=dailydialog",
     *corpus_root("dailydialog"),
@@ -83,7 +83,10 @@ def _epoch_rate(ends: list[float], steps: int, responses: int) -> Figures:
 
 
 def stock_training(count: int, whole: bool) -> Figures:
-    """Time `Trainer` with length-grouped batches. A sequence is a response, or with `whole` a dialogue."""
+    """Time `Trainer` with length-grouped batches.
+
+    Each sequence is one response with its context, or an entire dialogue if `whole` is set.
+    """
     _, data = prepared(SETTINGS)
     split = data.encoded("train")
     all_rows = np.arange(len(split.examples))
@@ -135,18 +138,18 @@ def compare_decoding(examples: int, settings: Sequence[str] = SETTINGS) -> Figur
     values, data = prepared([*settings, "trainer.max_steps=0"])
     backbone: Any = make_method(values, data).backbone.to(DEVICE).eval()
     stock = AutoModelForCausalLM.from_pretrained(str(typed_config(values).model.pretrained)).to(DEVICE)
-    decode, split, end = typed_config(values).decode, data.encoded("test"), backbone.layout.eos
+    decode, split, eos = typed_config(values).decode, data.encoded("test"), backbone.layout.eos
     rows = np.arange(min(examples, len(split.examples)))
-    keep_packed_weights(backbone)  # as a run does after fit
+    keep_packed_weights(backbone)  # cache oneDNN's packed weights, as a run does after training
 
     def with_retort(batch: Batch) -> list[list[int]]:
         return [best.ids for (best,) in backbone.candidates(batch, decode, 1)]
 
     def with_generate(batch: Batch) -> list[list[int]]:
         ids, mask = _padded_on_the_left(batch.forward)
-        limits = {"max_new_tokens": decode.max_tokens, "eos_token_id": end, "pad_token_id": end}
+        limits = {"max_new_tokens": decode.max_tokens, "eos_token_id": eos, "pad_token_id": eos}
         generated = stock.generate(ids, attention_mask=mask.long(), do_sample=False, **limits)
-        return [row[: [*row, end].index(end)] for row in generated[:, ids.shape[1] :].tolist()]
+        return [row[: [*row, eos].index(eos)] for row in generated[:, ids.shape[1] :].tolist()]
 
     for side in (with_retort, with_generate):  # a warm-up
         timed_replies([split.batch(rows[:2])], side)
@@ -165,13 +168,13 @@ def compare_decoding(examples: int, settings: Sequence[str] = SETTINGS) -> Figur
 def compare_candidates(batches: int) -> Figures:
     """Time the sampling of candidates from the pretrained model.
 
-    Both sides get the same batches, each with 8 test contexts of similar length.
+    Retort and `generate` get the same batches, each with 8 test contexts of similar length.
     """
     values, data = prepared([*SETTINGS, "trainer.max_steps=0"])
     backbone: Any = make_method(values, data).backbone.to(DEVICE).eval()
     keep_packed_weights(backbone)
     stock = AutoModelForCausalLM.from_pretrained(MODEL).to(DEVICE)
-    decode, split, end = (
+    decode, split, eos = (
         replace(typed_config(values).decode, top_k=20),
         data.encoded("test"),
         backbone.layout.eos,
@@ -189,8 +192,8 @@ def compare_candidates(batches: int) -> Figures:
             "do_sample": True,
             "top_k": 20,
             "max_new_tokens": decode.max_tokens,
-            "eos_token_id": end,
-            "pad_token_id": end,
+            "eos_token_id": eos,
+            "pad_token_id": eos,
         }
         candidates, retort_seconds = timed(partial(backbone.candidates, batch, decode, CANDIDATES))
         generated, generate_seconds = timed(
@@ -201,7 +204,7 @@ def compare_candidates(batches: int) -> Figures:
         sides["ours"]["seconds"] += retort_seconds
         sides["ours"]["tokens"] += sum(len(reply.ids) for replies in candidates for reply in replies)
         sides["baseline"]["seconds"] += generate_seconds
-        sides["baseline"]["tokens"] += int((generated[:, ids.shape[1] :] != end).sum())
+        sides["baseline"]["tokens"] += int((generated[:, ids.shape[1] :] != eos).sum())
     return {
         "ratio": sides["baseline"]["seconds"] / sides["ours"]["seconds"],
         "contexts": batches * BATCH_SIZE,

@@ -50,7 +50,7 @@ def compare_exact(store: Datastore, queries: Tensor, k: int = RECALL_AT) -> Figu
         return rerank(keys, part.double(), entries.gather(1, chosen), k)[1]
 
     (entries_found, retort_rate), (nearest, baseline_rate) = (
-        _rate(search, queries.to(DEVICE))
+        _timed_search(search, queries.to(DEVICE))
         for search in (lambda part: exact_search(part, k).entries, in_float64)
     )
     return {
@@ -63,7 +63,7 @@ def compare_exact(store: Datastore, queries: Tensor, k: int = RECALL_AT) -> Figu
     }
 
 
-def _rate(search: Callable[[Tensor], Tensor], queries: Tensor) -> tuple[Tensor, float]:
+def _timed_search(search: Callable[[Tensor], Tensor], queries: Tensor) -> tuple[Tensor, float]:
     """Return the entries that `search` finds, and its queries per second."""
     blocks = queries.split(_QUERIES_PER_CALL)
     rounds = [timed(lambda: torch.cat([search(block) for block in blocks])) for _ in range(_ROUNDS)]
@@ -71,27 +71,27 @@ def _rate(search: Callable[[Tensor], Tensor], queries: Tensor) -> tuple[Tensor, 
 
 
 def compare_indexes(store: Datastore, queries: Tensor, factory: str, scratch: Path) -> dict[str, Figures]:
-    """Return the `index` and `search` results. Retort's index is written to `scratch`, not to the run."""
-    fresh, settings = copy.copy(store), KnnSettings()
-    fresh.folder, fresh.manifest = scratch, {}
+    """Compare the time to build each index, and its search speed. Retort's index is built in `scratch`."""
+    scratch_store, settings = copy.copy(store), KnnSettings()
+    scratch_store.folder, scratch_store.manifest = scratch, {}
     for path in store.folder.glob("*.bin"):
         (scratch / path.name).symlink_to(path.resolve())
     _, retort_seconds = timed(
-        lambda: index_store(fresh, settings, DEVICE, lambda: queries[:RECALL_QUERIES].to(DEVICE))
+        lambda: index_store(scratch_store, settings, DEVICE, lambda: queries[:RECALL_QUERIES].to(DEVICE))
     )
     stock, stock_seconds = timed(lambda: stock_index(store, factory))
-    # By default, faiss also reorders the codes for a Hamming filter, which this search does not use.
+    # The suffix "np" skips faiss's polysemous training, which only helps a Hamming filter that is off here.
     _, lean_seconds = timed(lambda: stock_index(store, f"{factory}np"))
-    retort_index = open_search(fresh, settings, DEVICE)
+    retort_index = open_search(scratch_store, settings, DEVICE)
     nearest = ExactSearch(store)(queries, RECALL_AT).entries
 
     def measured(search: Callable[[Tensor], Tensor]) -> Figures:
-        entries, rate = _rate(search, queries)
+        entries, rate = _timed_search(search, queries)
         return {"queries_per_second": rate, "recall": recall(store, queries, entries, nearest)}
 
     retort_search = measured(lambda block: retort_index(block.to(DEVICE), RECALL_AT).entries)
     stock_search = measured(lambda block: torch.from_numpy(stock.search(block.numpy(), RECALL_AT)[1]))
-    manifest = fresh.manifest["index"]
+    manifest = scratch_store.manifest["index"]
     size = {"keys": len(store), "width": store.width}
     size["bytes_per_key"] = sum(path.stat().st_size for path in store.folder.iterdir()) // len(store)
     return {

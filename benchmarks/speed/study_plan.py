@@ -17,15 +17,15 @@ _SEEDS = [0, 1, 2, 3, 4]
 
 
 def time_plan(rates: int) -> Figures:
-    """Plan a new study of the demo corpus. Each method has a row for each rate, with and without kNN."""
+    """Plan a study of the demo corpus: each method at `rates` learning rates, with and without kNN."""
     rows = {
-        f"{method} {step} {knn}": {"model": method, "optim.lr": f"{step}e-4", "knn": knn}
-        for method, step, knn in product(_METHODS, range(1, rates + 1), _KNN)
+        f"{method} {rate} {knn}": {"model": method, "optim.lr": f"{rate}e-4", "knn": knn}
+        for method, rate, knn in product(_METHODS, range(1, rates + 1), _KNN)
     }
     with TemporaryDirectory() as folder:
         file = Path(folder, "study.yaml")
         file.write_text(yaml.safe_dump({"settings": {"data.tasks": "en-en"}, "seeds": _SEEDS, "rows": rows}))
-        words = ["study", str(file), "--out", str(Path(folder, "out")), "--plan", "--json"]
-        output, seconds = timed(lambda: subprocess.check_output([sys.executable, "-m", "retort", *words]))
+        arguments = ["study", str(file), "--out", str(Path(folder, "out")), "--plan", "--json"]
+        output, seconds = timed(lambda: subprocess.check_output([sys.executable, "-m", "retort", *arguments]))
     plan = json.loads(output)
     return {"seconds": seconds, "rows": len(plan["rows"]), "runs": plan["runs"], "fits": plan["fits"]}

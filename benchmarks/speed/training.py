@@ -35,13 +35,16 @@ SETTINGS = ["data.labels=false", f"data.batch_size={BATCH_SIZE}", "optim.label_s
 
 
 def schedule(costs: Sequence[float], count: int, with_largest: bool) -> list[int]:
-    """Choose the steps to run: a warm-up, optionally the largest (for peak memory), and `count` to time."""
+    """Return the indices of an epoch's steps to run, given each step's cost in padded tokens.
+
+    The cheapest step is a warm-up. The largest may follow, for peak memory. The last `count` steps are timed.
+    """
     largest = [int(np.argmax(costs))] if with_largest else []
     return [int(np.argmin(costs)), *largest, *typical(costs, count)]
 
 
 def speed_of(ends: list[float], sizes: list[int], count: int) -> Figures:
-    """Return the speed of a `schedule`'s timed steps, from each step's end time and number of examples."""
+    """Return the speed of the last `count` steps, from each step's end time and number of examples."""
     examples, seconds = sum(sizes[-count:]), ends[-1] - ends[-count - 1]
     return {"examples": examples, "seconds": seconds, "examples_per_second": examples / seconds}
 
@@ -86,16 +89,19 @@ def retort_training(settings: list[str], count: int, with_largest: bool) -> Figu
 def stock_training(settings: list[str], count: int, with_largest: bool, grouped: bool) -> Figures:
     """Time `Seq2SeqTrainer` on batches that its samplers draw from the whole training split."""
     values, data = prepared([*SETTINGS, *settings])
-    split, code = data.encoded("train"), data.tokenizer.layout.language_tags["en"]
-    lengths, random = split.lengths(), torch.Generator().manual_seed(0)
+    split, language_tag = data.encoded("train"), data.tokenizer.layout.language_tags["en"]
+    lengths, generator = split.lengths(), torch.Generator().manual_seed(0)
     if grouped:
-        order = list(LengthGroupedSampler(BATCH_SIZE, lengths=lengths[:, 0].tolist(), generator=random))
+        order = list(LengthGroupedSampler(BATCH_SIZE, lengths=lengths[:, 0].tolist(), generator=generator))
     else:
-        order = torch.randperm(len(lengths), generator=random).tolist()
+        order = torch.randperm(len(lengths), generator=generator).tolist()
     epoch = np.reshape(order[: len(order) - len(order) % BATCH_SIZE], (-1, BATCH_SIZE))
     steps = epoch[schedule(lengths[epoch].max(axis=1).sum(axis=1), count, with_largest)]
     examples: Any = [
-        {"input_ids": forward.source.tokens.tolist(), "labels": [*forward.target.tokens.tolist(), code]}
+        {
+            "input_ids": forward.source.tokens.tolist(),
+            "labels": [*forward.target.tokens.tolist(), language_tag],
+        }
         for forward in (split.batch(row[None]).forward for row in steps.flatten())
     ]
     ends = []

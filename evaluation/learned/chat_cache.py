@@ -1,7 +1,7 @@
 """A disk cache of a chat server's answers, keyed by the whole request.
 
 Earlier releases left most of the request's settings out of the cache key. Their answers are called
-"legacy" here, and are reused only if they must have been made with the current settings.
+"legacy" here, and are reused only when it is certain that they were made with the current settings.
 """
 
 import json
@@ -30,14 +30,14 @@ class Answer(TypedDict):
 
 
 class Accepted(TypedDict):
-    """The settings that a server accepted, which may be fallbacks for the requested settings."""
+    """The settings that a server accepted: those requested, with any refused ones changed or dropped."""
 
     settings: Settings
     gives_logprobs: bool  # some servers accept a request for log-probabilities but return none
 
 
 class ChatCache:
-    """The cached answers of one model and choice of settings, with any fallbacks that its server needed."""
+    """The cached answers for one model and requested settings, and the settings that its server accepted."""
 
     def __init__(self, folder: Path, url: str, model: str, requested: Settings, extra_body: Settings) -> None:
         self.folder, self.server = folder, [url.rstrip("/"), model]
@@ -53,11 +53,12 @@ class ChatCache:
             return path
         if not self.accepted or self.accepted["settings"] != settings or not self.has_legacy_answer(question):
             return None
-        # Earlier releases dropped a setting that the server refused, but never replaced it. So no legacy
-        # answer was made with a replaced setting.
+        # Earlier releases could drop a setting that the server refused, but never changed its name or value.
+        # So a legacy answer was made with a subset of the requested settings.
         if not settings.items() <= self.requested.items():
             return None
         path = self._legacy_path(question)
+        # The answer must have log-probabilities if, and only if, these settings would give them.
         is_same = "logprobs" in settings if read_json(path)["tokens"] else not self.accepted["gives_logprobs"]
         return path if is_same else None
 

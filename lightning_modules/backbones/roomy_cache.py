@@ -10,7 +10,7 @@ from transformers import DynamicCache, DynamicLayer
 _SPARE_POSITIONS = 32
 
 
-class _RoomyLayer(DynamicLayer):
+class _PreallocatedLayer(DynamicLayer):
     """A cache layer whose keys and values are views of longer, preallocated tensors."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -18,26 +18,26 @@ class _RoomyLayer(DynamicLayer):
         end = start + key_states.shape[2]
         if not self.is_initialized:
             self.lazy_initialization(*new)
-            self.stores = [states[:, :, :0] for states in new]
-        if (lacking := end - self.stores[0].shape[2]) > 0:
-            self.stores = [pad(store, (0, 0, 0, lacking + _SPARE_POSITIONS)) for store in self.stores]
-        for store, states in zip(self.stores, new, strict=True):
-            store[:, :, start:end] = states
+            self.buffers = [states[:, :, :0] for states in new]
+        if (shortfall := end - self.buffers[0].shape[2]) > 0:
+            self.buffers = [pad(buffer, (0, 0, 0, shortfall + _SPARE_POSITIONS)) for buffer in self.buffers]
+        for buffer, states in zip(self.buffers, new, strict=True):
+            buffer[:, :, start:end] = states
         return self._set_views(end)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         length, count = self.get_seq_length(), len(beam_idx)
-        if count > len(self.stores[0]):
-            self.stores = [store.index_select(0, beam_idx) for store in self.stores]
+        if count > len(self.buffers[0]):
+            self.buffers = [buffer.index_select(0, beam_idx) for buffer in self.buffers]
         else:
             moved = (beam_idx != torch.arange(count)).nonzero()[:, 0]
-            for store in self.stores:
-                store[moved, :, :length] = store[beam_idx[moved], :, :length]
-            self.stores = [store[:count] for store in self.stores]
+            for buffer in self.buffers:
+                buffer[moved, :, :length] = buffer[beam_idx[moved], :, :length]
+            self.buffers = [buffer[:count] for buffer in self.buffers]
         self._set_views(length)
 
     def _set_views(self, length: int) -> tuple[Tensor, Tensor]:
-        keys, values = (store[:, :, :length] for store in self.stores)
+        keys, values = (buffer[:, :, :length] for buffer in self.buffers)
         self.keys, self.values = keys, values
         return keys, values
 
@@ -46,13 +46,17 @@ def decoding_cache(config: Any, device: torch.device) -> Any:
     """Return an empty cache. On a CPU, its full-attention layers grow in place."""
     cache = DynamicCache(config=config)
     if device.type == "cpu":
-        cache.layers = [_RoomyLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
+        cache.layers = [
+            _PreallocatedLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers
+        ]
     return cache
 
 
 def keeps_every_position(cache: Any) -> bool:
     """Return False if any layer has a sliding window or a recurrent state."""
-    return bool(cache.layers) and all(type(layer) in (DynamicLayer, _RoomyLayer) for layer in cache.layers)
+    return bool(cache.layers) and all(
+        type(layer) in (DynamicLayer, _PreallocatedLayer) for layer in cache.layers
+    )
 
 
 def has_attention(cache: Any) -> bool:

@@ -13,19 +13,19 @@ class _RealPositions:
     """Hooks that convert between padded (rows, length, width) and packed (real tokens, width) states."""
 
     def __init__(self, mask: Tensor) -> None:
-        self.shape, self.places = mask.shape, mask.flatten().nonzero()[:, 0]
-        # For each padded position, the index of its packed state. Padding repeats the previous real state.
+        self.shape, self.real_indices = mask.shape, mask.flatten().nonzero()[:, 0]
+        # For each position, the index of its packed state. A padding position gets the previous real state.
         self.gather_indices = (mask.flatten().cumsum(0) - 1).clamp(min=0)
-        self.latest: tuple[Tensor, Tensor] | None = None
+        self.last_packed: tuple[Tensor, Tensor] | None = None
 
     def pack(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         (states,) = inputs
         if states.ndim == 2:
             return states
         # The query, key and value projections have the same input, so it is packed only once.
-        if self.latest is None or self.latest[0] is not states:
-            self.latest = (states, states.flatten(0, 1).index_select(0, self.places))
-        return self.latest[1]
+        if self.last_packed is None or self.last_packed[0] is not states:
+            self.last_packed = (states, states.flatten(0, 1).index_select(0, self.real_indices))
+        return self.last_packed[1]
 
     def unpack(self, _: nn.Module, __: Any, packed: Tensor) -> Tensor:
         if packed.ndim == 3:  # an earlier hook has unpacked these states
@@ -61,7 +61,7 @@ def skipping_padding(
 def feed_forward_only_at(layers: nn.ModuleList, family: Family, mask: Tensor) -> Iterator[None]:
     """Make the feed-forward blocks of `layers` compute only the positions that `mask` marks.
 
-    The other positions get meaningless states. If two of these contexts cover a layer, the outer one applies.
+    The other positions get meaningless states. If `with` blocks are nested, the outer mask applies.
     """
     positions = _RealPositions(mask)
     with ExitStack() as hooks:
@@ -75,10 +75,10 @@ def feed_forward_only_at(layers: nn.ModuleList, family: Family, mask: Tensor) ->
 
 @contextmanager
 def sharing_encoder_states(attentions: Iterable[nn.Module], beams: int) -> Iterator[None]:
-    """Make the beams of a context share one copy of the cross-attention keys and values.
+    """Make the beams of one source share one copy of the cross-attention keys and values.
 
     The keys and values come from the encoder's states, which are the same for every beam. The hooks present a
-    context's beams to cross-attention as one row with several queries.
+    source's beams to cross-attention as one row with several queries.
     """
 
     def fold(

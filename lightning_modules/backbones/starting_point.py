@@ -1,7 +1,7 @@
 """The initial tokenizer and backbone of a run: built from scratch, pretrained, or taken from another run.
 
-The backbone is the language model that the run trains. A run's checkpoint has the key `config` if it holds a
-plain `transformers` model. Otherwise it holds a whole LightningModule, which its key `blueprint` describes.
+The backbone is the language model that the run trains. A checkpoint of a plain `transformers` model has the
+key `config`. A checkpoint of a whole LightningModule has the key `blueprint`, which says how to rebuild it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -39,7 +39,7 @@ from lightning_modules.training.checkpoint_files import BEST_CHECKPOINT, read_ch
 from retort_core.errors import UserError
 
 _SCRATCH_POSITIONS = 1024
-_SCRATCH_SHAPES: dict[str, Callable[..., Any]] = {
+_SCRATCH_CONFIGS: dict[str, Callable[..., Any]] = {
     "mbart": MBartConfig,
     # Marian is fairseq's Transformer: post-norm layers, sinusoidal positions and scaled embeddings.
     "fairseq": partial(
@@ -72,7 +72,7 @@ def starting_config(settings: ModelSettings) -> Any:
     if settings.revision is not None and (settings.pretrained is None or Path(settings.pretrained).is_dir()):
         raise UserError("model.revision needs model.pretrained to be a Hub id. Set model.revision=null.")
     if settings.pretrained is None:
-        config = _SCRATCH_SHAPES[settings.scratch_shape](
+        config = _SCRATCH_CONFIGS[settings.scratch_shape](
             d_model=settings.width,
             encoder_layers=settings.layers,
             decoder_layers=settings.layers,
@@ -84,8 +84,10 @@ def starting_config(settings: ModelSettings) -> Any:
             # mBART's 0.02 suits a width near 1,000. A narrow model learns slowly from weights so small.
             init_std=0.64 * settings.width**-0.5,
         )
-    elif (run := earlier_run(settings)) is not None:
-        config = model_config(run["config"] if "config" in run else run["blueprint"]["backbone"]["config"])
+    elif (checkpoint := earlier_run(settings)) is not None:
+        config = model_config(
+            checkpoint["config"] if "config" in checkpoint else checkpoint["blueprint"]["backbone"]["config"]
+        )
     else:
         config = pretrained_config(settings.pretrained, settings.revision)
     dropouts = (settings.dropout, settings.attention_dropout, settings.activation_dropout)
@@ -118,13 +120,13 @@ def _tokenizer_for(
         return add_control_tokens(learn(training_text, settings.vocabulary), config, languages)
     run_tokenizer = earlier_run(settings) and DialogueTokenizer.load(Path(settings.pretrained, "tokenizer"))
     if not config.is_encoder_decoder:
-        plain = run_tokenizer or causal_tokenizer(
+        base = run_tokenizer or causal_tokenizer(
             pretrained_tokenizer(settings.pretrained, settings.revision),
             training_text,
             trims,
             controls.will_train,
         )
-        return with_controls(plain, languages, controls)
+        return with_controls(base, languages, controls)
     if run_tokenizer:
         tokenizer = Tokenizer.from_str(run_tokenizer.definition)
     else:
@@ -139,32 +141,33 @@ def _tokenizer_for(
 
 
 def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> StockBackbone:
-    config, known = starting_config(settings), range(tokenizer.layout.first_new_id)
+    config, kept_ids = starting_config(settings), range(tokenizer.layout.first_new_id)
     if settings.pretrained is None:
         config.update(
             {name: len(tokenizer) for name in ("vocab_size", "decoder_vocab_size") if hasattr(config, name)}
         )
         model = new_model(config)
-    elif (run := earlier_run(settings)) is not None:
-        if "config" in run:
-            model = model_with_weights(config, run["state_dict"])
-        else:  # these weights belong to the whole method, and are loaded after the method is built
-            model = blank_model(config, run["blueprint"]["backbone"]["ties"])
-        if len(tokenizer) > len(known):
-            fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
+    elif (checkpoint := earlier_run(settings)) is not None:
+        if "config" in checkpoint:
+            model = model_with_weights(config, checkpoint["state_dict"])
+        else:  # the weights are those of a whole LightningModule, so they are loaded once it is built
+            model = blank_model(config, checkpoint["blueprint"]["backbone"]["ties"])
+        if len(tokenizer) > len(kept_ids):
+            fit_vocabulary(model, kept_ids, max(len(tokenizer), config.vocab_size))
     else:
         model = pretrained_model(settings.pretrained, config, settings.revision)
         ids = pretrained_tokenizer(settings.pretrained, settings.revision).backend_tokenizer.get_vocab()
-        if settings.trim_vocabulary and (len(known) < len(ids) or len(tokenizer) > len(known)):
-            fit_vocabulary(model, [ids[tokenizer.piece(token)] for token in known], len(tokenizer))
-            # The config may name a language code whose id has changed. Use the id that decoding uses.
+        if settings.trim_vocabulary and (len(kept_ids) < len(ids) or len(tokenizer) > len(kept_ids)):
+            fit_vocabulary(model, [ids[tokenizer.piece(token)] for token in kept_ids], len(tokenizer))
+            # The decoder's start token may be a language code, whose id changes when the vocabulary is
+            # trimmed. Take the id from the tokenizer, as decoding does.
             for prefix in list(tokenizer.layout.decoder_prefixes.values())[:1]:
                 model.config.decoder_start_token_id = prefix[0]
-        elif len(tokenizer) > len(known):
-            fit_vocabulary(model, known, max(len(tokenizer), config.vocab_size))
+        elif len(tokenizer) > len(kept_ids):
+            fit_vocabulary(model, kept_ids, max(len(tokenizer), config.vocab_size))
     for parameter in model.parameters():
-        # Copy the weights out of the memory-mapped checkpoint. Otherwise its original embedding table would
-        # stay in memory.
+        # Copy the weights out of the memory-mapped checkpoint. Otherwise the whole file, with its
+        # untrimmed embedding table, would stay mapped.
         parameter.data = parameter.data.clone()
     backbone = as_backbone(model, tokenizer).train()
     backbone.check()

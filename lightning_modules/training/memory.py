@@ -36,7 +36,7 @@ class TokenBytes(NamedTuple):
 
 
 class Estimator(Protocol):
-    """The methods of a Generator that estimate the cost of its passes."""
+    """The methods with which a Generator, such as a backbone, estimates the cost of its passes."""
 
     def pass_costs(self, device: torch.device) -> PassCosts: ...
 
@@ -56,11 +56,11 @@ def training_costs(
 def inference_costs(device: torch.device, generator: Estimator, model: nn.Module) -> PassCosts:
     """Return the batch limits for inference, in which the weights have no gradients or optimiser state.
 
-    The estimate still reserves training's activation memory for each token. The beams' caches and the kNN
-    datastore use that memory instead.
+    The estimate still reserves as much memory per token as training's activations would need. That leaves
+    room for the beams' key-value caches and the kNN datastore.
     """
-    weights = sum(weight.nbytes + _CAST_BYTES * weight.numel() for weight in model.parameters())
-    return _costs(device, generator, weights)
+    weight_bytes = sum(weight.nbytes + _CAST_BYTES * weight.numel() for weight in model.parameters())
+    return _costs(device, generator, weight_bytes)
 
 
 def training_chunk_tokens(
@@ -68,13 +68,13 @@ def training_chunk_tokens(
 ) -> int | None:
     """Return the tokens per chunk of the chunked loss, or None if there is no estimate of the memory.
 
-    The logits get whatever memory the pass's `padded_targets` target positions leave. So a pass whose logits
-    all fit has only one chunk.
+    `padded_targets` is the pass's number of target tokens, with padding. A chunk's logits get the memory that
+    those tokens' activations leave free. So a pass whose logits all fit has only one chunk.
     """
-    if (memory := least_memory(device)) is None or (token := generator.token_bytes()) is None:
+    if (memory := least_memory(device)) is None or (per_token := generator.token_bytes()) is None:
         return None
-    budget = _token_budget(memory, _training_bytes(model), token, factor) * token.source
-    return max(_MIN_CHUNK_TOKENS, int((budget - padded_targets * token.target) / token.logits))
+    budget = _token_budget(memory, _training_bytes(model), per_token, factor) * per_token.source
+    return max(_MIN_CHUNK_TOKENS, int((budget - padded_targets * per_token.target) / per_token.logits))
 
 
 def _training_bytes(model: nn.Module) -> int:
@@ -84,23 +84,24 @@ def _training_bytes(model: nn.Module) -> int:
     )
 
 
-def _token_budget(memory: int, weights: int, token: TokenBytes, factor: float) -> int:
-    """Return the number of source tokens that fit in a pass. Its targets may take as many bytes again."""
-    # Sources and targets may both fill the token budget. The per-token estimates leave a margin for this.
-    return max(_MIN_TOKENS, int((_USABLE_SHARE * memory - weights) / (1.5 * factor * token.source)))
+def _token_budget(memory: int, weight_bytes: int, per_token: TokenBytes, factor: float) -> int:
+    """Return the number of source tokens that fit in a pass. Its targets get an equal number of bytes."""
+    # Sources and targets may both fill their budgets. Dividing by 1.5, not 2, is enough for that, because the
+    # per-token estimates are on the high side.
+    return max(_MIN_TOKENS, int((_USABLE_SHARE * memory - weight_bytes) / (1.5 * factor * per_token.source)))
 
 
 def _costs(
-    device: torch.device, generator: Estimator, weights: int, factor: float = 1, chunked: bool = False
+    device: torch.device, generator: Estimator, weight_bytes: int, factor: float = 1, chunked: bool = False
 ) -> PassCosts:
-    costs, token = generator.pass_costs(device), generator.token_bytes()
-    if token is None or (memory := least_memory(device)) is None:
+    costs, per_token = generator.pass_costs(device), generator.token_bytes()
+    if per_token is None or (memory := least_memory(device)) is None:
         return costs
-    tokens = _token_budget(memory, weights, token, factor)
-    budget = tokens * token.source
-    target_tokens = budget / (token.target + token.logits)
+    tokens = _token_budget(memory, weight_bytes, per_token, factor)
+    budget = tokens * per_token.source
+    target_tokens = budget / (per_token.target + per_token.logits)
     if chunked:  # only one chunk's logits need room
-        target_tokens = max(target_tokens, (budget - _MIN_CHUNK_TOKENS * token.logits) / token.target)
+        target_tokens = max(target_tokens, (budget - _MIN_CHUNK_TOKENS * per_token.logits) / per_token.target)
     # `extra_pass` is a pass's overhead, measured in tokens. A device with more memory is also faster, so it
     # could process more tokens in that time.
     extra_pass = max(costs.extra_pass, tokens // 4)

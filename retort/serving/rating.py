@@ -60,12 +60,12 @@ def rating_router(engine: Engine, collection: Collection) -> APIRouter:
 
     @router.post("/view")
     async def view(request: RaterRequest) -> RaterView:
-        with _blind_errors():
+        with _hiding_error_details():
             return collection.view(request.rater)
 
     @router.post("/message")
     async def message(request: MessageRequest) -> RaterView:
-        with _blind_errors():
+        with _hiding_error_details():
             if context := collection.context_for(request.position, request.text):
                 replies = await _every_reply(engine, context)
                 collection.add_message(request.position, request.text, replies)
@@ -73,19 +73,19 @@ def rating_router(engine: Engine, collection: Collection) -> APIRouter:
 
     @router.post("/grades")
     async def grades(request: GradesRequest) -> RaterView:
-        with _blind_errors():
+        with _hiding_error_details():
             collection.grade(request.position, request.grades)
             return collection.view(request.rater)
 
     @router.post("/pick")
     async def pick(request: PickRequest) -> RaterView:
-        with _blind_errors():
+        with _hiding_error_details():
             collection.pick(request.position, request.choice)
             return collection.view(request.rater)
 
     @router.post("/new")
     async def new(request: ActionRequest) -> RaterView:
-        with _blind_errors():
+        with _hiding_error_details():
             collection.start_again(request.position)
             return collection.view(request.rater)
 
@@ -95,7 +95,7 @@ def rating_router(engine: Engine, collection: Collection) -> APIRouter:
 async def _every_reply(engine: Engine, context: list[Message]) -> dict[str, str]:
     """Return every system's reply, although the rater will see only one or two.
 
-    The time that a rater waits, and any failure, then say nothing about which system was assigned.
+    The time that a rater waits, and any failure, then do not reveal whose reply the rater is shown.
     """
     messages = [message.model_dump() for message in context]
     queries = {name: model.query(messages) for name, model in engine.models.items()}
@@ -104,7 +104,7 @@ async def _every_reply(engine: Engine, context: list[Message]) -> dict[str, str]
 
 
 @contextmanager
-def _blind_errors() -> Iterator[None]:
+def _hiding_error_details() -> Iterator[None]:
     """Log any unexpected error and hide its text, which may name a system or a path."""
     try:
         yield
@@ -120,7 +120,7 @@ def _blind_errors() -> Iterator[None]:
 
 
 def rating_setup(models: Sequence[ServedModel], criteria: str | None) -> Setup:
-    """Return the setup for rating these models. `criteria` is None for picks between two replies."""
+    """Return the setup for rating these models. `criteria` is None if raters compare pairs of replies."""
     tasks = sorted({str(model.defaults["task"]) for model in models})
     if len(tasks) > 1:
         raise UserError(f"These runs would reply in {' and '.join(tasks)}. Choose one task with --task.")
@@ -171,7 +171,7 @@ def opened_collection(path: Path, setup: Setup, min_replies: int) -> Iterator[Co
 
 
 def _changes(earlier: Setup, setup: Setup) -> Iterator[str]:
-    """Describe each part of the earlier setup that differs, since such ratings must not be pooled."""
+    """Describe how the earlier setup differs. Ratings from different setups must not be pooled."""
     if earlier.criteria != setup.criteria:
         yield f"--criteria {earlier.criteria}" if earlier.criteria else "--pairwise"
     if earlier.task != setup.task:

@@ -34,16 +34,17 @@ _LEARNED_METRICS = ("bertscore", "bleurt", "coherence", "llm_judge")
 
 def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
     """Check that the study's metrics exist, and that each claim's rows share its metrics and tasks."""
-    extra = dict.fromkeys(name for run in runs for name in run.metrics)
+    extra_metrics = dict.fromkeys(name for run in runs for name in run.metrics)
     for name in study.metrics:
         require_choice(
             "Each of the study's metrics",
             name,
-            dict.fromkeys([*METRICS, *LIKELIHOODS, *extra, *_LEARNED_METRICS]),
+            dict.fromkeys([*METRICS, *LIKELIHOODS, *extra_metrics, *_LEARNED_METRICS]),
         )
-    tested = [*(name for name, metric in METRICS.items() if metric.tested), *LIKELIHOODS, *extra]
-    if study.has_typed_metrics:  # a claim in a metric that the command line has switched off stays undecided
-        tested += [name for name in _LEARNED_METRICS if name not in extra]
+    testable = [*(name for name, metric in METRICS.items() if metric.tested), *LIKELIHOODS, *extra_metrics]
+    # The command line may switch metrics off. A claim in such a metric then stays undecided, and is no error.
+    if study.has_typed_metrics:
+        testable += [name for name in _LEARNED_METRICS if name not in extra_metrics]
     all_tables = {table for run in runs for table in run.tables}
     tables = {row.name: set[tuple[str, str]]() for row in study.rows}
     for run in runs:
@@ -51,8 +52,8 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
     tables |= dict.fromkeys(BASELINES, all_tables)
     for number, claim in enumerate(study.claims, start=1):
         for name in claim.metrics:
-            require_choice(f"The metric of claim {number}", name, tested)
-            lacking = [run.row.name for run in runs if name in extra and name not in run.metrics]
+            require_choice(f"The metric of claim {number}", name, testable)
+            lacking = [run.row.name for run in runs if name in extra_metrics and name not in run.metrics]
             if row := next((row for row in lacking if row in (claim.better, *claim.than)), None):
                 raise UserError(f"Claim {number} needs {name}, which the row {row} does not measure.")
             if name in LIKELIHOODS and (named := BASELINES.keys() & {claim.better, *claim.than}):
@@ -83,13 +84,13 @@ def check_splits(runs: Sequence[StudyRun]) -> None:
 
 def check_searches(searches: Sequence[Search], test_runs: Sequence[StudyRun]) -> None:
     """Check that each search's metric exists, and that it can tell the candidates apart."""
-    directed = [name for name, metric in METRICS.items() if metric.higher_is_better is not None]
+    rankable = [name for name, metric in METRICS.items() if metric.higher_is_better is not None]
     for search in searches:
         row = search.row
-        extra = [name for run in test_runs if run.row is row for name in run.planned.scores]
+        extra_metrics = [name for run in test_runs if run.row is row for name in run.planned.scores]
         with errors_in_row(row):
             require_choice(
-                "the search's `by`", row.ranked_by, dict.fromkeys([*LIKELIHOODS, *directed, *extra])
+                "the search's `by`", row.ranked_by, dict.fromkeys([*LIKELIHOODS, *rankable, *extra_metrics])
             )
             if row.ranked_by in LIKELIHOODS and any(calls_server(run.values) for run in search.runs):
                 raise UserError(
@@ -128,7 +129,7 @@ def _check_candidates(search: Search) -> None:
 def check_novel_examples(candidate_runs: Sequence[StudyRun], corpora: Corpora) -> None:
     """Check that enough validation examples are novel to rank candidates on.
 
-    A novel example is not a copy or a paraphrase of training data. Finding those is too slow for `--plan`.
+    A novel example is not a copy or a paraphrase of training data. This check is too slow for `--plan`.
     """
     checked = set()
     for run in candidate_runs:
@@ -149,9 +150,10 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
     Also check that the rows of a table have the same test set and the same metric settings, and likewise the
     candidates of a search.
     """
-    # A table is named by its corpus, its task and, for the candidates of a search, their row.
-    tested: dict[tuple[str, str, str], tuple[str, StudyRun]] = {}
-    measured: dict[tuple[str, str, str], tuple[str | None, StudyRun]] = {}
+    # These hold the first test set for each (corpus, task, row), and the first metric settings for each
+    # (corpus, task, metric), with the run that had them. The row is "" except for a search's candidates.
+    test_sets: dict[tuple[str, str, str], tuple[str, StudyRun]] = {}
+    metric_identities: dict[tuple[str, str, str], tuple[str | None, StudyRun]] = {}
     checked, metrics, test_hashes = set(), {}, {}
     for run in sorted(runs, key=lambda run: corpora.key(run.values)):
         if (
@@ -175,11 +177,13 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
                 f"{test_set} {settings.test_examples} {run.planned.fingerprint.files.get('data.references')}"
             )
             table = settings.name, task, run.row.name if run.is_candidate else ""
-            expected, other = tested.setdefault(table, (test_set, run))
+            expected, other = test_sets.setdefault(table, (test_set, run))
             if test_set != expected:
                 raise _different_examples_error(other, run, f"{settings.name} {task}")
             for name, metric in metrics[metrics_key].items():
-                identity, other = measured.setdefault((settings.name, task, name), (metric.identity, run))
+                identity, other = metric_identities.setdefault(
+                    (settings.name, task, name), (metric.identity, run)
+                )
                 if metric.identity != identity:
                     raise UserError(
                         f"The rows {other.row.name} and {run.row.name} measure {name} in different ways. "

@@ -50,9 +50,11 @@ class Verdict:
         gap: The score of `better` minus the score of `than`.
         low: The lower end of the gap's interval, widened for Holm's correction. `high` is the upper end.
         p: The p-value after that correction.
-        bound: The largest gain, or difference, that an undecided test does not rule out.
+        bound: For an undecided test, the largest gain that the interval allows. For a claim of equivalence,
+            the largest difference in either direction.
         same_within: The margin, if the claim is that the two rows are equivalent.
-        gap_low: The lower end of the plain 95% interval, as in `retort compare`. `gap_high` is the upper end.
+        gap_low: The lower end of the uncorrected 95% interval, as in `retort compare`. `gap_high` is the
+            upper end.
         warnings: The reasons to doubt the verdict, from the runs of both rows.
     """
 
@@ -97,7 +99,7 @@ class ClaimSide(NamedTuple):
 
 
 class _Test(NamedTuple):
-    """A verdict before Holm's correction. It has a `difference` if it can be decided."""
+    """One test of a claim, before Holm's correction. `difference` is None if the test could not be run."""
 
     verdict: Verdict
     p_value: float | None = None  # None if the test is impossible; Holm's correction then ignores it
@@ -112,16 +114,16 @@ def verdicts(
     """Answer each claim in each table that it covers.
 
     Args:
-        claims: The study's claims. The results do not depend on how tests are grouped into claims.
+        claims: The study's claims. Splitting a claim in two, or merging two claims, changes no verdict.
         comparisons: The comparisons of the study's finished runs.
         unfinished: The rows with unfinished runs in each table. Their claims stay undecided, because
             testing again after each seed would inflate the rate of false positives.
     """
     tables = _Tables(comparisons, unfinished)
     tests = [
-        tables.test(blank)
+        tables.test(undecided)
         for number, claim in enumerate(claims, 1)
-        for blank in tables.undecided_verdicts(number, claim)
+        for undecided in tables.undecided_verdicts(number, claim)
     ]
     corrected = _corrected_p_values(tests)
     return [
@@ -145,16 +147,16 @@ class _Tables:
         self.joined = cache(Comparison.joined)
 
     def undecided_verdicts(self, number: int, claim: Claim) -> Iterator[Verdict]:
-        """Yield an undecided verdict for each of the claim's tests, including those that are yet to come."""
+        """Yield an undecided verdict for each of the claim's tests, even if its runs are unfinished."""
         rows = [*self.rows, *self.unfinished]
         tables = dict.fromkeys((row.corpus, row.task) for row in rows)
         known = {*rows, *(ClaimSide(*table, name) for table in tables for name in BASELINES)}
         for subset, than, metric, (corpus, task) in product(
             claim.subsets or ["novel"], claim.than, claim.metrics, tables
         ):
-            blank = Verdict(number, claim.better, than, metric, corpus, task, claim.than_task, subset)
-            if claim.covers(corpus, task) and known.issuperset(blank.sides):
-                yield replace(blank, same_within=claim.same_within)
+            undecided = Verdict(number, claim.better, than, metric, corpus, task, claim.than_task, subset)
+            if claim.covers(corpus, task) and known.issuperset(undecided.sides):
+                yield replace(undecided, same_within=claim.same_within)
 
     def test(self, verdict: Verdict) -> _Test:
         side, opponent = verdict.sides
@@ -169,7 +171,7 @@ class _Tables:
         return test
 
     def _entry(self, side: ClaimSide, opponent: ClaimSide) -> Entry | None:
-        """Return a side's scores. A baseline is the one built from the opponent's training data."""
+        """Return a side's scores. If the side is a baseline, take it from the opponent's runs."""
         if side.name not in BASELINES:
             return self.rows.get(side)
         if (comparison := self.comparisons.get((side.corpus, side.task))) is None:
@@ -199,7 +201,7 @@ class _Tables:
         return _Test(verdict, p_value, difference, higher_is_better, next(trivial, None))
 
     def _is_as_good_as_both(self, baseline: str, verdict: Verdict, comparison: Comparison) -> bool:
-        """Return whether each side scores no better than the baseline from its training data."""
+        """Return whether neither side beats `baseline`, as built from that side's training data."""
         if baseline in (verdict.better, verdict.than):
             return False
         direction = 1 if comparison.metrics[verdict.metric].higher_is_better else -1
@@ -239,13 +241,13 @@ def _untestable_reason(comparison: Comparison, entries: Sequence[Entry], subset:
 def _corrected_p_values(tests: Sequence[_Test]) -> dict[Hashable, float]:
     """Apply Holm's correction to the distinct hypotheses on each corpus, task and subset.
 
-    A test between two tasks counts on both of them, and takes the larger of its two corrected p-values.
+    A test that compares two tasks is in both tasks' families, and takes the larger corrected p-value.
     """
     families: dict[tuple[str, str, str], dict[Hashable, float]] = {}
     for verdict, p_value, *_ in tests:
         for side in verdict.sides if p_value is not None else ():
             family = families.setdefault((side.corpus, side.task, verdict.subset), {})
-            # A claim and its reverse may differ by rounding.
+            # The p-values of a claim and its reverse may differ by rounding, so keep the larger.
             family[verdict.hypothesis] = max(p_value or 0, family.get(verdict.hypothesis, 0))
     corrected: dict[Hashable, float] = {}
     for family in families.values():
@@ -260,7 +262,8 @@ def _decided(test: _Test, corrected_p: float) -> Verdict:
     verdict = replace(
         test.verdict, p=corrected_p, gap_low=gap_low, gap_high=gap_high, p_uncorrected=test.p_value
     )
-    # At this level, the interval excludes the null hypothesis exactly when the corrected p-value rejects it.
+    # Lower the significance level by the factor by which Holm's correction raised p. The interval then
+    # excludes the null hypothesis exactly when the corrected p-value rejects it.
     level = SIGNIFICANT * (test.p_value / corrected_p if corrected_p and test.p_value else 1)
     is_significant = corrected_p < SIGNIFICANT
     if verdict.same_within is None:
@@ -286,7 +289,7 @@ def _superiority(
         return replace(verdict, verdict=answer, low=low, high=high)
     low, high = _with_missing_grades(difference, low, high)
     bound = high if higher_is_better else -low
-    advice = f"The CI allows a gain of up to {_figure(bound, high - low)}."
+    advice = f"The CI allows a gain of up to {_number_text(bound, high - low)}."
     if difference.is_reversible:
         advice = f"The ungraded replies could reverse the gap. {advice}"
     return replace(verdict, low=low, high=high, bound=bound, advice=advice)
@@ -301,7 +304,7 @@ def _equivalence(
         answer = SUPPORTED if abs(difference.gap) < margin else CONTRADICTED
         return replace(verdict, verdict=answer, low=low, high=high)
     bound = max(-low, high)
-    advice = f"The CI allows a difference of up to {_figure(bound, high - low)}."
+    advice = f"The CI allows a difference of up to {_number_text(bound, high - low)}."
     if _missing_grades_cross(difference, margin):
         advice = f"The ungraded replies could move the gap across the margin. {advice}"
     return replace(verdict, low=low, high=high, bound=bound, advice=advice)
@@ -321,13 +324,13 @@ def _missing_grades_cross(difference: Difference, margin: float) -> bool:
 
 
 def _with_missing_grades(difference: Difference, low: float, high: float) -> tuple[float, float]:
-    """Widen an interval to hold every gap that the ungraded replies could lead to."""
+    """Widen an interval to hold the gap under any scores for the replies that the metric left ungraded."""
     ends = (low, high, *(difference.extremes or ()))
     return min(ends), max(ends)
 
 
-def _figure(value: float, width: float, sign: str = "") -> str:
-    """Format an end of an interval of this width, with more decimals for a narrow one."""
+def _number_text(value: float, width: float, sign: str = "") -> str:
+    """Format a gap or an end of its interval, with more decimals if the interval's `width` is small."""
     return f"{value:{sign}z.{4 if 0 < width < 0.05 else 2}f}"
 
 
@@ -372,6 +375,6 @@ def _gap_text(verdict: Verdict) -> str:
     if verdict.gap is None:
         return ""
     if verdict.low is None or verdict.high is None:
-        return _figure(verdict.gap, 0, "+")
+        return _number_text(verdict.gap, 0, "+")
     ends = (verdict.gap, verdict.low, verdict.high)
-    return "{} ({} to {})".format(*(_figure(end, verdict.high - verdict.low, "+") for end in ends))
+    return "{} ({} to {})".format(*(_number_text(end, verdict.high - verdict.low, "+") for end in ends))

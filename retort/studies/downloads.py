@@ -13,7 +13,10 @@ from retort_core.hub import download
 
 
 def download_models(runs: Sequence[StudyRun]) -> None:
-    """Download the runs' pretrained models. `check_runs` has already fetched most metrics' models."""
+    """Download the runs' pretrained models, and BERTScore's default models.
+
+    `check_runs` has already downloaded most of the other models that metrics use.
+    """
     row_by_model = {model: run.row for run in runs for model in _models_of(run)}
     for (name, revision), row in row_by_model.items():
         with errors_in_row(row):
@@ -39,7 +42,7 @@ def awaits_download(run: StudyRun) -> str | None:
 
 
 def without_unfetched_metrics(run: StudyRun) -> StudyRun:
-    """Return the run without the metrics whose models would have to be downloaded."""
+    """Return the run without the metrics that need a download, except the one in `trainer.monitor`."""
     metrics = {
         name: options
         for name, options in run.values["metrics"].items()

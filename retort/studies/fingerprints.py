@@ -49,7 +49,10 @@ class PlannedRun(NamedTuple):
 
 
 class Planner:
-    """A planner that predicts fingerprints without a leak check or a download. Seeds share one plan."""
+    """A planner that computes a run's fingerprints without searching for leaks or downloading anything.
+
+    Runs that differ only in their seed, name, folder or logger share one cached plan.
+    """
 
     def __init__(self, corpora: Corpora) -> None:
         self.corpora = corpora
@@ -76,13 +79,16 @@ class Planner:
             if isinstance(stage, Prepare):
                 stage.corpora = self.corpora
         fingerprints = Runner(run, stages).planned("score", "fit")
-        whole = Fingerprint.merged([fingerprints["score"], Fingerprint.of(run.values, _STAGE_CHOICES)])
-        # For imported replies, `model.name` is the row's name, which may change freely.
+        fingerprint = Fingerprint.merged([fingerprints["score"], Fingerprint.of(run.values, _STAGE_CHOICES)])
+        # A run that only scores imported replies gets its `model.name` from its row in the study. Leave out
+        # the model's settings, so that renaming the row does not invalidate the run.
         if not run.has_model and not run.uses_api:
-            reads = [key for key in whole.reads if key == "model._target_" or not is_under(key, ["model"])]
-            whole = replace(whole, reads=reads).as_read()
+            reads = [
+                key for key in fingerprint.reads if key == "model._target_" or not is_under(key, ["model"])
+            ]
+            fingerprint = replace(fingerprint, reads=reads).as_read()
         scores = [*run.values["metrics"], *(name for stage in stages for name in stage.publishes)]
-        return PlannedRun(list(systems), scores, whole, fingerprints.get("fit"))
+        return PlannedRun(list(systems), scores, fingerprint, fingerprints.get("fit"))
 
 
 def unstarted_run(values: Values) -> Run:

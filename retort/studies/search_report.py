@@ -1,6 +1,7 @@
-"""The searches in a study's report: each row's winner and budget, and each candidate's validation score.
+"""The searches in a study's report: each one's winner and cost, and each candidate's validation score.
 
-A search tries a row's candidates (the combinations of settings in its grid) on the validation split.
+A row of a study is a named set of settings, and may have a grid of hyperparameters. Its search scores each
+candidate (one combination from the grid) on the validation split.
 """
 
 from collections.abc import Sequence
@@ -22,8 +23,9 @@ _CSV_COLUMNS = ["row", "variant", "candidate", "metric", "score", "rank", "statu
 def search_summary(search: Search) -> Values:
     """Describe a search, for `--json` and for the report's tables.
 
-    `trainings` and `seconds` are the budget that the search has spent so far. Each candidate's `status` is
-    `winner`, `ranked`, `unranked` (if the search has a `problem`), `diverged` or `unfinished`.
+    `trainings` and `seconds` are the models trained and the time spent so far. `problem` says why the
+    candidates cannot be ranked, if they cannot. Each candidate's `status` is `winner`, `ranked`, `unranked`
+    (if there is a `problem`), `diverged` or `unfinished`.
     """
     ranking = search.ranking
     ranks = {candidate: rank for rank, candidate in enumerate(ranking.scores, start=1)}
@@ -33,7 +35,7 @@ def search_summary(search: Search) -> Values:
             "score": ranking.scores.get(candidate),
             "rank": ranks.get(candidate),
             "status": _status(search, candidate),
-            "seconds": _budget(search, [candidate])["seconds"],
+            "seconds": _cost(search, [candidate])["seconds"],
         }
         for candidate in search.candidates
     ]
@@ -43,7 +45,7 @@ def search_summary(search: Search) -> Values:
         "by": search.row.ranked_by,
         "seeds": [run.values["seed"] for run in search.candidates[0].runs],
         "winner": ranking.winner.settings if ranking.winner else None,
-        **_budget(search, search.candidates),
+        **_cost(search, search.candidates),
         "candidates": candidates,
         "warnings": search.warnings(),
         "problem": ranking.problem or None,
@@ -61,7 +63,7 @@ def _status(search: Search, candidate: SearchCandidate) -> str:
     return "unranked" if ranking.problem else "ranked"
 
 
-def _budget(search: Search, candidates: Sequence[SearchCandidate]) -> Values:
+def _cost(search: Search, candidates: Sequence[SearchCandidate]) -> Values:
     """Return the number of models that the finished candidates trained, and the seconds that they took."""
     training_seconds, other_seconds = {}, 0.0
     for candidate in candidates:
@@ -85,7 +87,7 @@ def unfinished_note(search: Search) -> str | None:
 
 
 def winners_grid(searches: Sequence[Search]) -> Grid:
-    """Return the table of each search's winner and budget."""
+    """Return the table of each search's winner and cost."""
     lines = []
     for search in searches:
         summary, winner = search_summary(search), search.ranking.winner

@@ -27,7 +27,7 @@ from retort_core.files import cache_folder, text_hash
 
 log = logging.getLogger(__name__)
 
-_TRIAL_CALLS = 3  # these go first, so that a mistake in the settings is found before all calls are paid for
+_TRIAL_CALLS = 3  # calls that are made first, to find a mistake in the settings before the rest are paid for
 _LANGUAGE_NAMES = {"en": "English", "zh": "Chinese", "de": "German", "it": "Italian"}
 # The chat protocol has no field for these `decode` settings.
 _LOCAL_DECODE_KEYS = ("beams", "length_penalty", "min_tokens", "no_repeat_ngram", "repetition_penalty")
@@ -61,7 +61,8 @@ class ApiModel(System):
 
     def check(self) -> None:
         options, config = self.options, self.run.config
-        if self.name != "model":  # a received run's URL is checked only under `model`
+        # A run may come from a stranger, and only `model.url` is checked to be a server that the user chose.
+        if self.name != "model":
             raise UserError(f"systems.{self.name} cannot call a server. Use model=api in a separate run.")
         if not options.url or not options.id:
             raise UserError(
@@ -96,9 +97,9 @@ class ApiModel(System):
             for query in queries
             for sample in range(n)
         ]
-        if len(queries) > 1:  # a chat would otherwise be interrupted at each turn
-            self._announce(client, questions)
-        self._require_a_reply(client, questions)
+        if len(queries) > 1:  # in an interactive chat, these log lines would interrupt every turn
+            self._log_calls(client, questions)
+        self._make_trial_calls(client, questions)
         answers = client.answers(questions)
         answers_by_query = [answers[start : start + n] for start in range(0, len(answers), n)]
         self._require_all_replies(queries, answers_by_query)
@@ -128,7 +129,7 @@ class ApiModel(System):
             chat.insert(0, Message("system", "\n\n".join(prompts)))
         return [message._asdict() for message in (alternating(chat) if options.alternate_roles else chat)]
 
-    def _announce(self, client: ChatClient, questions: Sequence[Question]) -> None:
+    def _log_calls(self, client: ChatClient, questions: Sequence[Question]) -> None:
         calls = client.announce(questions)
         if cached := len(set(map(json.dumps, questions))) - calls:
             log.info(
@@ -137,7 +138,7 @@ class ApiModel(System):
                 client.model,
             )
 
-    def _require_a_reply(self, client: ChatClient, questions: Sequence[Question]) -> None:
+    def _make_trial_calls(self, client: ChatClient, questions: Sequence[Question]) -> None:
         """Try a few of the questions, and raise a UserError if none of them gets a reply."""
         answers = client.answers(questions[:: max(1, len(questions) // _TRIAL_CALLS)][:_TRIAL_CALLS])
         if not any(map(_is_reply, answers)):
@@ -160,7 +161,10 @@ class ApiModel(System):
             )
 
     def _as_candidates(self, answers: Sequence[Answer], client: ChatClient) -> list[Candidate]:
-        """Return one query's candidates, the most likely first. `ApiCaveats` reports their evidence."""
+        """Return one query's candidates, the most likely first.
+
+        A candidate's `evidence` records any truncation, unused settings or fallback, for `ApiCaveats`.
+        """
         candidates = []
         for answer in filter(_is_reply, answers):
             evidence: dict[str, Any] = {"cut": True} if answer.get("truncated") else {}
@@ -196,8 +200,8 @@ def _request_settings(decode: DecodeSettings, n: int) -> Settings:
 def _call_seed(run_seed: int, query: Query, sample: int) -> int:
     """Return a seed that differs between a query's samples, and between runs with different seeds.
 
-    With the run seed 0, the first sample's seed is the query's number. `retort serve` then draws the same
-    sample as its run drew for that test example.
+    With the run seed 0, the first sample's seed is the query's number. If the server is `retort serve`, it
+    then draws the same sample that the served run drew for that test example.
     """
     return (query.number + 1_000_003 * sample + 100_000_007 * run_seed) % 2**31
 
@@ -221,7 +225,7 @@ def _failure_text(answer: Answer) -> str:
 
 def _unused_settings(client: ChatClient, answer: Answer) -> list[str]:
     """Return the requested fields that the server refused, or that evidently had no effect."""
-    # A refused `max_tokens` is only renamed, so the limit still holds.
+    # A refused `max_tokens` is sent again as `max_completion_tokens`, so the limit still holds.
     unused = client.cache.requested.keys() - client.sent.keys() - {"max_tokens"}
     if "logprobs" in client.sent and answer["text"] and "log_probability" not in answer:
         unused.add("logprobs")
