@@ -17,7 +17,7 @@ from datamodules.dialogue import Corpus
 from datamodules.examples import Examples
 from datamodules.tokens.tokenizer import ControlTokenKinds
 from lightning_modules.backbones.starting_point import (
-    earlier_run,
+    ancestor_checkpoint,
     starting_backbone,
     starting_shape,
     starting_tokenizer,
@@ -64,7 +64,7 @@ def check_settings(values: Values) -> None:
     shape = starting_shape(config.model)  # the architecture and its limits, without the weights
     if method.needs_encoder:
         shape.require_encoder(method.__name__)
-    pretrained, checkpoint = config.model.pretrained, earlier_run(config.model)
+    pretrained, checkpoint = config.model.pretrained, ancestor_checkpoint(config.model)
     if pretrained and not method.takes_pretrained and not (checkpoint and needs_method(checkpoint)):
         raise UserError(f"{method.__name__} builds its own network, so it cannot start from {pretrained}.")
     if config.lora.enabled and pretrained is None:
@@ -122,7 +122,7 @@ def make_method(values: Values, data: DialogueData) -> Seq2Seq:
     check_against_model(config, shape, data.tokenizer.layout.limits)
     data.default_spec = method.batch_spec()
     method.before_fit(data)
-    if (checkpoint := earlier_run(config.model)) is not None and needs_method(checkpoint):
+    if (checkpoint := ancestor_checkpoint(config.model)) is not None and needs_method(checkpoint):
         problem = (
             f"model.pretrained={config.model.pretrained} has a custom generator, so it can be fine-tuned "
             f"only as {checkpoint['blueprint']['method']}, with the same sizes and languages."

@@ -18,7 +18,7 @@ class Family(ABC):
     model_types: tuple[str, ...]
     overflows_float16 = False
     # The next three attributes are suffixes of module names.
-    memory_projections: tuple[str, ...]  # cross-attention's key and value projections
+    cross_attention_kv_projections: tuple[str, ...]  # cross-attention's key and value projections
     feed_forward_inputs: tuple[str, ...]
     feed_forward_output: str
 
@@ -67,7 +67,7 @@ class Family(ABC):
 
 class Bart(Family):
     model_types: tuple[str, ...] = ("bart",)
-    memory_projections = ("encoder_attn.k_proj", "encoder_attn.v_proj")
+    cross_attention_kv_projections = ("encoder_attn.k_proj", "encoder_attn.v_proj")
     feed_forward_inputs = (".fc1",)
     feed_forward_output = ".fc2"
 
@@ -150,7 +150,7 @@ class Marian(Bart):
 class T5(Family):
     model_types = ("t5", "mt5")
     overflows_float16 = True
-    memory_projections = ("EncDecAttention.k", "EncDecAttention.v")
+    cross_attention_kv_projections = ("EncDecAttention.k", "EncDecAttention.v")
     feed_forward_inputs = (".wi", ".wi_0", ".wi_1")
     feed_forward_output = ".wo"
 

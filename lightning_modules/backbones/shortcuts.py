@@ -49,7 +49,7 @@ def skipping_padding(
     )
     with ExitStack() as hooks:
         for name, module in stack.named_modules():
-            positions = memory if name.endswith(family.memory_projections) else inputs
+            positions = memory if name.endswith(family.cross_attention_kv_projections) else inputs
             if isinstance(module, nn.Linear) and positions is not None:
                 hooks.enter_context(module.register_forward_pre_hook(positions.pack))
                 if not name.endswith(family.feed_forward_inputs):

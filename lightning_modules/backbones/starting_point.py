@@ -54,7 +54,7 @@ _SCRATCH_CONFIGS: dict[str, Callable[..., Any]] = {
 }
 
 
-def earlier_run(settings: ModelSettings) -> dict[str, Any] | None:
+def ancestor_checkpoint(settings: ModelSettings) -> dict[str, Any] | None:
     """Return the best checkpoint of the run that `model.pretrained` names, or None if it names no run."""
     if settings.pretrained is None or not Path(settings.pretrained, "run.json").is_file():
         return None
@@ -84,7 +84,7 @@ def starting_config(settings: ModelSettings) -> Any:
             # mBART's 0.02 suits a width near 1,000. A narrow model learns slowly from weights so small.
             init_std=0.64 * settings.width**-0.5,
         )
-    elif (checkpoint := earlier_run(settings)) is not None:
+    elif (checkpoint := ancestor_checkpoint(settings)) is not None:
         config = model_config(
             checkpoint["config"] if "config" in checkpoint else checkpoint["blueprint"]["backbone"]["config"]
         )
@@ -118,7 +118,9 @@ def _tokenizer_for(
     if settings.pretrained is None:
         learn = train_words if settings.scratch_tokens == "words" else train_subwords
         return add_control_tokens(learn(training_text, settings.vocabulary), config, languages)
-    run_tokenizer = earlier_run(settings) and DialogueTokenizer.load(Path(settings.pretrained, "tokenizer"))
+    run_tokenizer = ancestor_checkpoint(settings) and DialogueTokenizer.load(
+        Path(settings.pretrained, "tokenizer")
+    )
     if not config.is_encoder_decoder:
         base = run_tokenizer or causal_tokenizer(
             pretrained_tokenizer(settings.pretrained, settings.revision),
@@ -147,7 +149,7 @@ def starting_backbone(settings: ModelSettings, tokenizer: DialogueTokenizer) -> 
             {name: len(tokenizer) for name in ("vocab_size", "decoder_vocab_size") if hasattr(config, name)}
         )
         model = new_model(config)
-    elif (checkpoint := earlier_run(settings)) is not None:
+    elif (checkpoint := ancestor_checkpoint(settings)) is not None:
         if "config" in checkpoint:
             model = model_with_weights(config, checkpoint["state_dict"])
         else:  # the weights are those of a whole LightningModule, so they are loaded once it is built

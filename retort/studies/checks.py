@@ -43,7 +43,7 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
         )
     testable = [*(name for name, metric in METRICS.items() if metric.tested), *LIKELIHOODS, *extra_metrics]
     # The command line may switch metrics off. A claim in such a metric then stays undecided, and is no error.
-    if study.has_typed_metrics:
+    if study.has_metrics_override:
         testable += [name for name in _LEARNED_METRICS if name not in extra_metrics]
     all_tables = {table for run in runs for table in run.tables}
     tables = {row.name: set[tuple[str, str]]() for row in study.rows}

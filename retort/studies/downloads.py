@@ -35,7 +35,7 @@ def _models_of(run: StudyRun) -> list[tuple[str, str | None]]:
     return models
 
 
-def awaits_download(run: StudyRun) -> str | None:
+def pending_download(run: StudyRun) -> str | None:
     """Return the name of the run's corpus or model if it still has to be downloaded, and otherwise None."""
     pretrained, revision = run.values["model"]["pretrained"], run.values["model"]["revision"]
     return unfetched_corpus(run.values) or (pretrained if _is_unfetched(pretrained, revision) else None)

@@ -21,7 +21,7 @@ from retort.pipeline.trainers import connect, make_trainer
 from retort.reports.display import duration_text
 from retort.run.run import calls_server
 from retort.run.score_record import ScoreRecord
-from retort.studies.downloads import awaits_download, without_unfetched_metrics
+from retort.studies.downloads import pending_download, without_unfetched_metrics
 from retort.studies.runs import StudyRun, errors_in_row
 
 _TIMED_STEPS = 5  # after one warm-up step
@@ -64,7 +64,7 @@ def estimates(
             by_run[run] = _from_finished_runs(costs, run in to_train)
         elif run.replies:
             by_run[run] = CostEstimate(_START_SECONDS, 0, "The replies are imported, so nothing is trained.")
-        elif name := awaits_download(run):
+        elif name := pending_download(run):
             by_run[run] = f"There is no estimate until {name} has been downloaded."
         elif calls_server(run.values):
             by_run[run] = _calls_sentence(run)

@@ -9,7 +9,7 @@ from retort.config.values import Values
 from retort.pipeline.stages.prepare import Corpora
 from retort.run.score_record import ScoreRecord
 from retort.studies.checks import check_claims, check_novel_examples, check_runs, check_searches, check_splits
-from retort.studies.downloads import awaits_download, without_unfetched_metrics
+from retort.studies.downloads import pending_download, without_unfetched_metrics
 from retort.studies.estimates import estimates
 from retort.studies.execution import keep_scores, run_locally
 from retort.studies.exhibits import check_exhibits
@@ -84,7 +84,7 @@ class StudyRunner:
         self._require_inputs()
         remaining = self.remaining
         check_runs(
-            [without_unfetched_metrics(run) for run in remaining if not awaits_download(run)], self.corpora
+            [without_unfetched_metrics(run) for run in remaining if not pending_download(run)], self.corpora
         )
         groups = group_by_model(remaining)
         to_train = runs_that_train(groups)

@@ -213,7 +213,9 @@ class Study:
     claims: list[Claim]
     exhibits: dict[str, Exhibit]
     slurm: Overrides
-    has_typed_metrics: bool  # whether the command line chooses the rows' extra metrics, as in `metrics=none`
+    has_metrics_override: (
+        bool  # whether the command line chooses the rows' extra metrics, as in `metrics=none`
+    )
 
     @property
     def name(self) -> str:
@@ -246,7 +248,7 @@ class Study:
             claims=file.claims,
             exhibits=exhibits,
             slurm=file.slurm | slurm,
-            has_typed_metrics="metrics" in typed,
+            has_metrics_override="metrics" in typed,
         )
 
 
