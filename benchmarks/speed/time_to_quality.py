@@ -1,8 +1,9 @@
 """The CPU time that Retort and `Seq2SeqTrainer` need to train a model to the same validation perplexity.
 
 Both train the same initial weights on the same token ids, with the same loss, batch size and shape of
-schedule. `Seq2SeqTrainer` uses AdamW and length-grouped batches for one epoch, and Retort uses Muon. Each
-side runs on one thread, because waiting threads would add to the CPU time.
+learning-rate schedule. `Seq2SeqTrainer` is the baseline, called "stock" here. It uses AdamW and
+length-grouped batches for one epoch. Retort uses Muon. Each runs on one thread, because idle threads
+busy-wait, which would add to the CPU time.
 """
 
 import math
@@ -41,7 +42,10 @@ _IGNORED_LABEL = -100  # the label that the loss of `transformers` skips
 
 
 def compare_time_to_quality(settings: Sequence[str], stock_steps: int) -> Figures:
-    """Train the baseline, and then Retort until it is as good. The ratio is None if it never is."""
+    """Train the baseline, and then Retort until it is as good.
+
+    `ratio` is the baseline's CPU time divided by Retort's, or None if Retort never reaches that perplexity.
+    """
     baseline = in_own_process(trial, "stock", settings, STOCK_RATE, stock_steps)
     for share in STEP_SHARES:
         retort = in_own_process(trial, "retort", settings, RETORT_RATE, round(share * stock_steps))
@@ -106,7 +110,7 @@ def stock_fit(config: Config, method: Seq2Seq, data: DialogueData) -> float:
 
 
 def _stock_example(forward: Direction) -> dict[str, Tensor]:
-    """Convert a batch of one example. A model trained from scratch has a decoder prefix of one token."""
+    """Convert a batch of one example for `Seq2SeqTrainer`. The decoder's prefix must be a single token."""
     source, target = forward.source.ids[0], forward.target.ids[0]
     return {
         "input_ids": source,

@@ -18,9 +18,9 @@ _MATRIX_LAYERS = (nn.Linear, Conv1D, nn.MultiheadAttention, nn.RNNBase, nn.RNNCe
 
 
 def hidden_matrices(model: nn.Module, vocabulary_size: int | None) -> set[nn.Parameter]:
-    """Return the weights that Muon suits: the layers' matrices, except for those of output layers.
+    """Return the weights for Muon to train: all weight matrices except embeddings and output layers.
 
-    An output layer has a row per token, as an embedding does. The judge has no such layer, so it passes None.
+    An output layer is recognised by its `vocabulary_size` rows. Pass None if the model has no such layer.
     """
     return {
         weight
@@ -60,7 +60,7 @@ class MuonWithAdamW(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        # Hand over the groups and the state at every step, because `load_state_dict` replaces those objects.
+        # `load_state_dict` replaces the groups and the state, so give them to both optimisers at every step.
         adamw_groups = len(self.adamw.param_groups)
         self.adamw.param_groups = self.param_groups[:adamw_groups]
         self.muon.param_groups = self.param_groups[adamw_groups:]

@@ -32,7 +32,7 @@ def make_optimiser(
         special_groups: The parameter groups that have different settings, such as another learning rate.
         settings: The settings of all other parameters.
         fused: Whether AdamW uses its fused implementation.
-        vocabulary_size: The number of logits per token, by which Muon recognises the output layers.
+        vocabulary_size: The number of logits per token, which identifies the output layers. Muon skips them.
     """
     for_muon = hidden_matrices(model, vocabulary_size) if settings.algorithm == "muon" else set()
     adamw_groups, muon_groups = [], []
@@ -42,9 +42,9 @@ def make_optimiser(
         vectors = [weight for weight in trained if weight.ndim <= 1]  # biases and normalisation weights
         adamw_groups.append(group | {"params": matrices})
         adamw_groups.append(group | {"params": vectors, "name": f"{name}_no_decay", "weight_decay": 0.0})
-        if hidden := [weight for weight in trained if weight in for_muon]:
-            muon_groups.append(_muon_group(group, hidden, settings))
-    # Keep the first two groups even if they are empty, because saved optimiser states include them.
+        if muon_weights := [weight for weight in trained if weight in for_muon]:
+            muon_groups.append(_muon_group(group, muon_weights, settings))
+    # Keep `main` and `main_no_decay` even if they are empty, because saved optimiser states include them.
     adamw = torch.optim.AdamW(
         adamw_groups[:2] + [group for group in adamw_groups[2:] if group["params"]],
         lr=settings.lr,
@@ -98,7 +98,7 @@ def lr_factor(step: int, settings: OptimSettings, total_steps: float) -> float:
 
 
 class Schedule(Callback):
-    """Applies `optim.schedule` to an optimiser that has no scheduler.
+    """Applies `optim.schedule`, unless the LightningModule has configured its own scheduler.
 
     The schedule multiplies the learning rate of every parameter group by the same factor.
     """
