@@ -16,7 +16,7 @@ _SHUTDOWN_SECONDS = 5  # after Ctrl-C, unfinished replies get this long
 
 def create_app(routers: Sequence[APIRouter], token: str | None) -> FastAPI:
     """Return an application with these routes, behind the checks of `Guard`."""
-    app = FastAPI(openapi_url=None)  # FastAPI's pages of documentation would load scripts from another site
+    app = FastAPI(openapi_url=None)  # disables /docs, which would load scripts from another site
     app.add_middleware(Guard, token=token)
     add_error_handlers(app)
     for router in routers:
@@ -25,7 +25,7 @@ def create_app(routers: Sequence[APIRouter], token: str | None) -> FastAPI:
 
 
 def listen(host: str, port: int, token: str | None) -> socket.socket:
-    """Open the server's socket. An address that other machines can reach is refused without a token."""
+    """Open the server's socket. Any host but a loopback one requires `token`, the clients' API key."""
     if token is None and not is_loopback(host):
         raise UserError(
             f"With --host {host}, other machines could use the models and read their training text. Choose a "

@@ -1,7 +1,7 @@
 """Answering concurrent requests in batches.
 
 Requests wait in a queue on the server's event loop. The queue's worker thread answers a batch at a time,
-through the same systems that `retort generate` uses. Each reply is sent as soon as it ends, but a new request
+with the same code that `retort generate` uses. Each reply is sent as soon as it ends, but a new request
 must wait for the next batch.
 """
 
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 MAX_WAITING_REQUESTS = 256
 MAX_BATCH_REQUESTS = 64
-# A batch starts after a pause in which no request arrives. A slow model is worth a longer pause, so the pause
-# is this share of the last batch's duration, within these bounds.
+# A batch starts after a pause in which no request arrives. A longer pause matters less with a slow model, so
+# the pause is this share of the last batch's duration, within these bounds.
 _PAUSE_SHARE, _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.02, 0.01, 0.1
 
 
@@ -83,13 +83,13 @@ class RequestQueue:
 
     async def _answer_waiting(self) -> None:
         while self.waiting:
-            await self._gather_requests()
+            await self._wait_for_pause()
             if batch := self._take_batch():
                 start = time.monotonic()
                 await asyncio.get_running_loop().run_in_executor(self._worker, _answer, batch)
                 self._last_batch_seconds = time.monotonic() - start
 
-    async def _gather_requests(self) -> None:
+    async def _wait_for_pause(self) -> None:
         """Wait while requests keep arriving, so that a burst of them is answered as one batch."""
         pause = min(max(_PAUSE_SHARE * self._last_batch_seconds, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS)
         count = 0

@@ -17,7 +17,7 @@ def error_body(status: int, message: str) -> dict[str, Any]:
 
 
 def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    # `json.dumps` escapes all but ASCII, so the message may quote text that is not valid Unicode.
+    # `json.dumps` escapes non-ASCII characters, so a message that quotes invalid Unicode can still be sent.
     return Response(json.dumps(error_body(status, message)), status, headers, "application/json")
 
 

@@ -38,7 +38,8 @@ class Guard:
     Args:
         app: The application to protect.
         token: The secret that clients must send as their API key. If it is None, a request must be addressed
-            to a loopback name. With a token any name will do, since another site's page does not know it.
+            to a loopback host, such as localhost. With a token, any host name is accepted, because another
+            site's page does not know the token.
     """
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
@@ -75,7 +76,7 @@ class Guard:
             raise HTTPException(
                 403, "This server answers only at localhost. To reach it by another name, give it a token."
             )
-        # The chat page's files hold no data. A link from anywhere may open them, and they ask for the token.
+        # The chat page's files hold no data, so any site may link to them. The page then asks for the token.
         if method == "GET" and (path == "/" or path.startswith("/static/")):
             return
         if _is_from_another_site(headers):

@@ -1,7 +1,7 @@
 """The models that a server offers, and the conversion of a request's messages and options to a query.
 
-In OpenAI's protocol, a request names a model. Here that model is one system of a trained run, such as the
-run's model with kNN retrieval and a reranker. A query is a context for a system to reply to.
+In OpenAI's protocol, a request names a model. Here that name selects one of a trained run's "systems", or
+ways of replying, such as the model with kNN retrieval. A query is a context for a system to reply to.
 """
 
 import os
@@ -33,10 +33,10 @@ class ServedModel:
         defaults: The `task`, `topic`, `act`, `emotion` and `persona` of a request that gives none.
 
     Attributes:
-        generator_system: The layer of the system that decodes tokens. It is None if the system has no local
-            language model, as with a baseline.
-        takes_batches: Whether concurrent requests are answered together. That is true only for the run's
-            model, because a baseline such as `random` would make a reply depend on the rest of its batch.
+        generator_system: The system that decodes tokens, which a reranker or the like may wrap. It is None if
+            there is no local language model, as with a baseline.
+        takes_batches: Whether concurrent requests are batched. This is true only for systems built on the
+            run's model, because the reply of a baseline such as `random` depends on the rest of its batch.
     """
 
     def __init__(self, name: str, trained: TrainedRun, defaults: Mapping[str, str | None]) -> None:
@@ -47,14 +47,14 @@ class ServedModel:
         self.generator_system = generating[-1] if generating else None
         self.takes_batches = uses_run_model(self.system.name)
         self._default_seeds = count()
-        # This checks the defaults and opens any datastore, so that faults appear before the server starts.
+        # A trial reply checks the defaults and opens any datastore, so errors come before the server starts.
         greeting = self.query([{"role": "user", "content": "Hello"}], seed=0, max_tokens=2)
         if self.generator_system:
             self.generator_system.reply([greeting])
 
     @property
     def max_reply_tokens(self) -> int:
-        """The highest `max_tokens` that a request may ask for. A model with few positions allows less."""
+        """The highest `max_tokens` that a request may ask for. The model's context window may lower it."""
         limit = max(MAX_REPLY_TOKENS, self.system.decode_settings().max_tokens or 0)
         if (system := self.generator_system) is None:
             return limit
@@ -76,8 +76,8 @@ class ServedModel:
 
         Args:
             messages: The conversation, as dicts of `role` and `content`.
-            seed: The query's number, which seeds sampling. By default, queries are numbered as they arrive.
-            max_tokens: The longest reply.
+            seed: The seed for sampling, stored as `Query.number`. By default, it counts up with each query.
+            max_tokens: The maximum number of tokens in the reply.
             temperature: The sampling temperature. 0 turns sampling off.
             top_p: The threshold of nucleus sampling.
             top_k: The number of most likely tokens to sample from.
@@ -86,7 +86,8 @@ class ServedModel:
         """
         options: dict[str, Any] = self.defaults | {key: name for key, name in choices.items() if name}
         roles, texts = _turns(messages)
-        # A system message that has no utterance after it is the context itself, as it is in training.
+        # A leading system message becomes the persona. If it is the only turn, it stays in the context, as in
+        # training.
         if roles[0] == "system" and len(roles) > 1:
             roles, options["persona"] = roles[1:], texts.pop(0)
         (query,) = self.trained.queries([texts], **options)
@@ -129,7 +130,7 @@ def _sampling_settings(temperature: float | None, top_p: float | None, top_k: in
 
 
 def name_models(arguments: Sequence[str]) -> dict[str, tuple[str, str | None]]:
-    """Return the run and the system of each `RUN` or `RUN:SYSTEM` argument, by the model's name.
+    """Name a model for each `RUN` or `RUN:SYSTEM` argument, and return `{name: (run, system)}`.
 
     A model is named after its run's folder, followed by any `:SYSTEM`. If two runs' folders have the same
     name, the names include as many parent folders as are needed to tell them apart.

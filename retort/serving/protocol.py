@@ -22,8 +22,8 @@ from retort_core.errors import UserError
 MAX_MESSAGES = 1000
 MAX_STOPS, MAX_STOP_CHARACTERS = 4, 100
 
-# The options of the protocol that Retort lacks, each with the value that asks for nothing. Ignoring another
-# value would give the client a different reply from the one that it asked for.
+# The options of the protocol that Retort lacks, each with its value that has no effect. Any other value is
+# refused, since ignoring it would give the client a different reply from the one that it asked for.
 _UNSUPPORTED = {
     "n": 1,
     "frequency_penalty": 0,
@@ -132,7 +132,7 @@ def openai_router(engine: Engine) -> APIRouter:
         if chat.stream:
             return StreamingResponse(_events(chat, pending, header), media_type="text/event-stream")
         reply = await pending.finished()
-        choice = _last_choice(chat, reply) | {"message": {"role": "assistant", "content": reply.text}}
+        choice = _finished_choice(chat, reply) | {"message": {"role": "assistant", "content": reply.text}}
         return JSONResponse(
             header | {"object": "chat.completion", "choices": [choice], "usage": _usage(reply)}
         )
@@ -141,7 +141,7 @@ def openai_router(engine: Engine) -> APIRouter:
 
 
 async def _cancel_on_disconnect(request: Request, pending: PendingReply) -> None:
-    """Cancel the reply when its client leaves. The same event follows a response that was sent in full."""
+    """Cancel the reply on `http.disconnect`, which arrives when the client leaves or the response is done."""
     try:
         while (await request.receive())["type"] != "http.disconnect":
             pass
@@ -161,7 +161,7 @@ async def _events(chat: ChatRequest, pending: PendingReply, header: dict[str, An
             if isinstance(update, str):
                 yield chunk({"index": 0, "delta": {"content": update}, "finish_reason": None})
                 continue
-            yield chunk(_last_choice(chat, update) | {"delta": {}})
+            yield chunk(_finished_choice(chat, update) | {"delta": {}})
             if chat.stream_options and chat.stream_options.include_usage:
                 yield chunk(usage=_usage(update))
     except HTTPException as error:  # the response's status has already been sent
@@ -173,7 +173,7 @@ def _event(data: dict[str, Any]) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
-def _last_choice(chat: ChatRequest, reply: Reply) -> dict[str, Any]:
+def _finished_choice(chat: ChatRequest, reply: Reply) -> dict[str, Any]:
     """Return the fields of a choice that are known only when its reply has finished."""
     choice = {"index": 0, "finish_reason": reply.finish_reason, "logprobs": None}
     return choice | {"evidence": jsonable_encoder(reply.evidence)} if chat.evidence else choice

@@ -15,7 +15,8 @@ def settled_text(tokenizer: DialogueTokenizer, ids: Sequence[int]) -> str:
     while end and _may_join_next_token(tokenizer, ids[end - 1]):
         end -= 1
     ids = ids[:end]
-    # Some chat templates open a reply with a header. Anything before it, such as reasoning, is dropped.
+    # Some chat templates open a reply with a header. Send nothing until that header appears, because any text
+    # before it, such as reasoning, will be dropped.
     has_header = tokenizer.layout.chat_template and tokenizer.template.opening
     if has_header and len(tokenizer.template.without_opening(ids)) == len(ids):
         return ""
@@ -33,14 +34,14 @@ def _may_join_next_token(tokenizer: DialogueTokenizer, token: int) -> bool:
 
 
 def before_stop(text: str, stops: Sequence[str]) -> str:
-    """Cut the text before the stop sequence that is completed first, if there is one."""
+    """Return the text before the stop sequence that ends earliest, or all the text if there is none."""
     spans = [(start + len(stop), start) for stop in stops if (start := text.find(stop)) >= 0]
     return text[: min(spans)[1]] if spans else text
 
 
 def before_possible_stop(text: str, stops: Sequence[str]) -> str:
-    """Cut the text before any stop sequence, and before an ending that later tokens could make into one."""
+    """Return the text before any stop sequence, including a partial one at the end of the text."""
     if (stopped := before_stop(text, stops)) != text:
         return stopped
-    started = (size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
-    return text[: len(text) - max(started, default=0)]
+    partial_lengths = (size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+    return text[: len(text) - max(partial_lengths, default=0)]
