@@ -15,7 +15,7 @@ from retort.run.system import Wrapper
 from retort.serving.models import name_models
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
-from retort_core.terminal import before_visible, visible
+from retort_core.terminal import unescape_controls, visible
 from tests.marks import for_release
 from tests.retort.real_runs import ROOT, code_blocks, contexts, replies, train_here
 from tests.retort.servers import as_messages, ask, client_of, server_process, serving_here
@@ -29,7 +29,7 @@ def generate(capsys):
         capsys.readouterr()
         with pytest.raises(SystemExit, match="0"):
             main(["generate", *map(str, words)])
-        return list(map(before_visible, capsys.readouterr().out.split("\n")[:-1]))
+        return list(map(unescape_controls, capsys.readouterr().out.split("\n")[:-1]))
 
     return printed_replies
 
@@ -156,6 +156,18 @@ def test_the_evidence_is_that_of_explain(client, learned_run):
     for answer in (request(extra_body={"evidence": True}), last_chunk):
         assert answer.choices[0].evidence == {"tokens": expected}
     assert any(token["origins"] for token in expected) and "evidence" not in request().to_json()
+
+
+def test_an_export_is_served_like_its_run(client, learned_run, tmp_path):
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(learned_run.path), str(tmp_path / "export"), "--knn"])
+    request = {"model": "knn", "messages": as_messages(contexts(learned_run)[2])}
+    with serving_here(knn=TrainedRun(tmp_path / "export")) as (_, export_client):
+        from_run, from_export = (
+            server.chat.completions.create(**request, extra_body={"evidence": True}).choices[0]
+            for server in (client, export_client)
+        )
+    assert from_export == from_run and from_run.evidence["tokens"]
 
 
 class Shouting(Wrapper):
