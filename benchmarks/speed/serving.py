@@ -29,7 +29,7 @@ USUAL_TOKENS = 16  # about the mean length of DailyDialog's responses
 LONG_TOKENS = 64  # the run's `decode.max_tokens`
 _START_SECONDS = 600
 _STOCK_COMMAND = ("transformers.cli.transformers", "serve", f"--device={DEVICE.type}")
-# Continuous batching is the fastest mode. Without a number of blocks, its cache takes most of the memory.
+# Continuous batching is the fastest mode. Without --cb-num-blocks, its cache takes most of the memory.
 _STOCK_OPTIONS = (
     "--continuous-batching",
     "--cb-block-size=32",
@@ -41,26 +41,26 @@ Chat = list[dict[str, str]]
 
 
 def compare_serving(run: RunFolder, requests: int) -> Figures:
-    """Compare the throughput for replies of a usual length, for long replies, and for unequal lengths."""
+    """Compare the throughput for replies of a usual length, long replies, and replies that end naturally."""
     queries = open_run(run.path).queries("test")
     chats = [queries[row].messages for row in np.random.default_rng(0).permutation(len(queries))[:requests]]
     workloads = [(chats, USUAL_TOKENS), (chats[:CLIENTS], LONG_TOKENS)]
     command, name = ["retort", "serve", str(run.path)], run.path.name
-    # A request's `max_tokens` lowers this minimum to itself, so every reply has exactly that length.
+    # The server caps this minimum at a request's `max_tokens`, so every reply has exactly `max_tokens`.
     with _server([*command, f"decode.min_tokens={LONG_TOKENS}"]) as url:
-        usual, long = (_many_against_one(url, name, *workload) for workload in workloads)
-    with _endless_export(run) as export, _server([*_STOCK_COMMAND, export, *_STOCK_OPTIONS]) as url:
+        usual, long = (_many_clients_against_one(url, name, *workload) for workload in workloads)
+    with _export_without_eos(run) as export, _server([*_STOCK_COMMAND, export, *_STOCK_OPTIONS]) as url:
         for figures, workload in zip((usual, long), workloads, strict=True):
             figures["baseline"] = _throughput(url, export, *workload, CLIENTS)
             figures["ratio"] = _ratio(figures["ours"], figures["baseline"])
     # A batch empties as its replies end, so replies of unequal lengths gain less from batching.
     with _server(command) as url:
-        natural = _many_against_one(url, name, chats, None)
+        natural = _many_clients_against_one(url, name, chats, None)
     keys = len(Datastore(run.datastores / "en"))
     return usual | {"keys": keys, "long_replies": long, "natural_lengths": natural}
 
 
-def _many_against_one(url: str, model: str, chats: Sequence[Chat], max_tokens: int | None) -> Figures:
+def _many_clients_against_one(url: str, model: str, chats: Sequence[Chat], max_tokens: int | None) -> Figures:
     one, many = (_throughput(url, model, chats, max_tokens, clients) for clients in (1, CLIENTS))
     return {"clients_ratio": _ratio(many, one), "ours": many, "ours_one_client": one}
 
@@ -70,10 +70,10 @@ def _ratio(figures: Figures, other: Figures) -> float:
 
 
 @contextmanager
-def _endless_export(run: RunFolder) -> Iterator[str]:
+def _export_without_eos(run: RunFolder) -> Iterator[str]:
     """Export the run's model with an end token that it never writes, so that every reply has full length.
 
-    The continuous batching of `transformers` has no minimum length.
+    This stands in for a minimum length, which the continuous batching of `transformers` does not support.
     """
     with TemporaryDirectory() as scratch:
         folder = f"{scratch}/model"
@@ -130,7 +130,7 @@ def _throughput(url: str, model: str, chats: Sequence[Chat], max_tokens: int | N
 
     async def measure() -> Figures:
         async with AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
-            # The warm-up has other contexts, which no server can then find in a cache of prompts.
+            # Warm up on other prompts, so that the timed ones are not in a server's prefix cache.
             await ask_all(client, [[{"role": "user", "content": f"{n} , please ."}] for n in range(clients)])
             start = time.perf_counter()
             usages = await ask_all(client, chats)

@@ -14,13 +14,13 @@ from lightning_modules.inference.reranker import Candidate
 from retort.serving.models import ServedModel
 from retort.serving.streaming import before_possible_stop, before_stop, settled_text
 
-# The cause of a failure may name the system or quote its training text, which a blind rater must not see.
+# The real error may name the model or quote its training text, which a rater in a blind test must not see.
 _FAILURE = "The model could not reply. The server's log says why."
 
 
 @dataclass(frozen=True)
 class Reply:
-    """A finished reply. The token counts are 0 for a system without a local language model."""
+    """A finished reply. The token counts are 0 if no local language model wrote the reply."""
 
     text: str
     finish_reason: Literal["stop", "length"]
@@ -76,7 +76,7 @@ class PendingReply:
         self._progress.put_nowait(HTTPException(499, "The client closed the connection."))
 
     def listening_query(self) -> Query:
-        """Return the query, with a listener for its tokens if the system can stream them."""
+        """Return the query, with a callback for each new token if the model can stream tokens."""
         if not (self.model.system.streams_tokens and self.model.generator_system):
             return self.query
         return replace(
@@ -92,7 +92,8 @@ class PendingReply:
             ids.append(token)
         text = settled_text(tokenizer, ids) if self.is_streamed or self.stops else ""
         has_ended = is_eos or any(stop in text for stop in self.stops)
-        # Without evidence, the tokens are the whole reply, so it need not wait for the rest of its batch.
+        # Send the reply now, without waiting for the rest of its batch. With `explain` it must wait, because
+        # the evidence of how it was chosen comes only with the batch's result.
         if has_ended and not self.query.explain:
             self.finish(Candidate(tokenizer.decode([ids])[0], ids=tuple(ids)))
         elif self.is_streamed:
