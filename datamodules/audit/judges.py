@@ -19,7 +19,7 @@ def save_training_text(train: list[Dialogue], path: Path) -> None:
     AuditedCorpus({"train": [Dialogue(dialogue.utterances) for dialogue in train]}, {}, []).save(path)
 
 
-def seen_by_judge(
+def subsets_changed_by_judge(
     corpus: AuditedCorpus, split: str, judge_data: JudgeData, threshold: float
 ) -> dict[str, str]:
     """Return the dialogues whose subset changes when the judge's training data counts as training data.
@@ -27,7 +27,7 @@ def seen_by_judge(
     The keys are dialogue indices, and the values are the new subsets. A near copy of that data becomes
     `leaked`. A paraphrase is no longer novel, so it becomes `clean`.
 
-    If the judge was trained on other data whose file is missing, every novel dialogue becomes `clean`.
+    If the judge's training data differs from the run's and its file is missing, no dialogue stays novel.
     """
     train_hash, file = judge_data
     if train_hash == corpus.hashes["train"]:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from datamodules.audit.judges import seen_by_judge
+from datamodules.audit.judges import subsets_changed_by_judge
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData, SplitLoader
 from datamodules.examples import DividedCorpus
@@ -83,12 +83,12 @@ def _with_judge_overlap(metric: Metric, data: DialogueData) -> Metric:
 
     A judge is a trained model that scores replies. Other metrics are returned unchanged.
     """
-    # If the judge's training text is missing, `seen_by_judge` counts no example as novel, so a fit that
+    # If the judge's training text is missing, no example counts as novel, so a fit that
     # monitors this metric could not resume. The check is skipped in that case.
     if metric.judge_data is None or not metric.judge_data[1].is_file():
         return metric
     audited = copy(metric)
-    audited.seen_dialogues = seen_by_judge(
+    audited.seen_dialogues = subsets_changed_by_judge(
         data.divided.corpus, "valid", metric.judge_data, data.settings.leak_threshold
     )
     return audited

@@ -20,7 +20,7 @@ from evaluation.scores.subsets import DialogueCounts
 from evaluation.statistics.per_dialogue import Means, Statistic, Sums
 from retort.reports.comparison import Comparison
 from retort.reports.entries import Entry, ScoredRun
-from retort.reports.replies import predictions_like, runs_behind, shared_examples
+from retort.reports.replies import load_matching_predictions, runs_behind, shared_examples
 from retort.run.results import Results
 from retort_core.errors import UserError
 
@@ -55,7 +55,7 @@ class ReplyStatistics:
     def counts(self, scored: ScoredRun, metrics: Collection[str]) -> DialogueCounts:
         """Return one run's statistics for each example. Metrics without such statistics are left out."""
         run, stored = self._run_by_path[scored.path], scored.record.tasks[self._task].packed_statistics
-        predictions = predictions_like(run, scored.system, self._task, self.runs[0])
+        predictions = load_matching_predictions(run, scored.system, self._task, self.runs[0])
         replies = _SeparateReplies(
             replace(row, other_references=example.other_references)
             for row, example in zip(predictions, self.examples, strict=True)

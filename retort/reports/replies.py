@@ -16,7 +16,7 @@ def shared_examples(runs: Sequence[Results], task: str) -> list[Prediction]:
     An example counts as leaked (a near copy of training data) if it is leaked in any run. It counts as novel
     only if no run finds it leaked or paraphrased.
     """
-    predictions_by_run = [predictions_like(run, run.systems[0], task, runs[0]) for run in runs]
+    predictions_by_run = [load_matching_predictions(run, run.systems[0], task, runs[0]) for run in runs]
     examples = []
     for rows in zip(*predictions_by_run, strict=True):
         run_by_references = {
@@ -49,20 +49,22 @@ def runs_behind(entries: Sequence[Entry], runs: Sequence[Results]) -> list[Resul
 def read_replies(
     entries: Sequence[Entry], runs: Sequence[Results]
 ) -> tuple[list[Prediction], dict[Entry, list[Prediction]]]:
-    """Return the examples of one table's entries, and the replies from each entry's lowest seed.
+    """Return one table's examples, and each system's replies from its run with the first seed.
 
     `runs` must include the runs that the entries come from.
     """
     by_path = {run.folder.path: run for run in runs}
     entry_runs = runs_behind(entries, runs)
     replies = {
-        entry: predictions_like(by_path[entry.distinct_runs[0].path], entry.system, entry.task, entry_runs[0])
+        entry: load_matching_predictions(
+            by_path[entry.distinct_runs[0].path], entry.system, entry.task, entry_runs[0]
+        )
         for entry in entries
     }
     return shared_examples(entry_runs, entries[0].task), replies
 
 
-def predictions_like(run: Results, system: str, task: str, like: Results) -> list[Prediction]:
+def load_matching_predictions(run: Results, system: str, task: str, like: Results) -> list[Prediction]:
     """Return a system's predictions for a task. Refuse them if the run `like` has other test examples."""
     expected, predictions = _of_task(like, like.systems[0], task), _of_task(run, system, task)
     if difference := _example_difference(expected, predictions):

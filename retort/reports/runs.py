@@ -25,7 +25,7 @@ from retort.reports.labels import (
     rename,
     setting_text,
 )
-from retort.reports.replies import predictions_like, shared_examples
+from retort.reports.replies import load_matching_predictions, shared_examples
 from retort.run.fingerprint import TRAINING_DATA
 from retort.run.opening import open_run
 from retort.run.results import REFERENCE, Results
@@ -127,7 +127,7 @@ def _records(runs: Sequence[Results], task: str) -> list[Mapping[str, ScoreRecor
     examples = shared_examples(runs, task)  # raises an error if the examples themselves differ
 
     def rescored(run: Results, system: str) -> ScoreRecord:
-        pairs = zip(predictions_like(run, system, task, runs[0]), examples, strict=True)
+        pairs = zip(load_matching_predictions(run, system, task, runs[0]), examples, strict=True)
         replies = [replace(reply, other_references=example.other_references) for reply, example in pairs]
         return rescored_with_references(run.records[system], replies)
 

@@ -1,4 +1,4 @@
-"""The files outside a run that its settings name, and the hashes of their content."""
+"""A run's input files, such as a file of references or a user's code, and the hashes of their content."""
 
 import os
 from collections.abc import Sequence
@@ -19,10 +19,10 @@ _MODEL_CONFIG_SUFFIXES = (".json", ".jinja", ".model", ".txt")  # a model's conf
 
 
 def named_files(values: Values, reads: Sequence[str]) -> dict[str, Path]:
-    """Return the paths that the settings in `reads` name, and the source files of the user code they name.
+    """Return the input files of some settings: each path among their values, and any user's source files.
 
-    `reads` lists dotted keys and config groups. A path need not exist. The corpus and the pretrained model
-    are excluded, because their stages hash them separately.
+    `reads` lists the settings, as dotted keys or groups. A path need not exist. The corpus and the
+    pretrained model are excluded, because their stages hash them separately.
     """
     files: dict[str, Path] = {}
     for section in sections(values):
@@ -32,21 +32,22 @@ def named_files(values: Values, reads: Sequence[str]) -> dict[str, Path]:
         for number, item in enumerate(value if isinstance(value, list) else [value]):
             if isinstance(item, str) and key != "model.pretrained" and _is_path(values, key, item):
                 label = f"{key}[{number}]" if isinstance(value, list) else key
-                run = RunFolder(Path(item))  # only a run's checkpoint is hashed, as its logs may change
-                files[label] = run.best_checkpoint if run.record.is_file() else run.path
+                # If the path is a run, only its checkpoint is hashed, because its logs may change.
+                as_run = RunFolder(Path(item))
+                files[label] = as_run.best_checkpoint if as_run.record.is_file() else as_run.path
     return files
 
 
 def _is_path(values: Values, key: str, text: str) -> bool:
     """Return whether `text`, the value of the setting `key`, names a file or a folder."""
     section, _, name = key.rpartition(".")
-    # An option is a setting that is passed to a class that the config names, such as a reranker.
+    # Options are the settings that a configured class defines, such as a reranker's `top_k`.
     is_option = is_under(key, CODE_GROUPS) and name not in own_keys(section)
     if is_option and os.path.isfile(text):  # noqa: PTH113, as Path.is_file raises on a very long name
         return True
     if not os.path.isabs(text):  # noqa: PTH117
         return False
-    # An option is a path if its class annotates it as one, so `schema_of` has to import the class.
+    # A folder or a missing file counts only if the setting has a path type. `schema_of` imports the types.
     parents = [parent for parent in sections(values) if is_option and is_under(key, [parent])]
     return key in path_settings(values, {parent: schema_of(values, parent) for parent in parents})
 

@@ -29,7 +29,7 @@ _END_MARKERS = re.compile(r"__eo[ut]__")
 _text, _speaker_and_role, _role_and_learnt = (
     attrgetter("text"),
     attrgetter("speaker", "role"),
-    attrgetter("role", "learnt"),
+    attrgetter("role", "can_be_response"),
 )
 # Intern equal values to save memory. Greetings recur, and context-response pairs repeat earlier utterances.
 _intern_text, _intern_turns = lru_cache(4096)(str), lru_cache(4096)(tuple)
@@ -151,7 +151,7 @@ class DialogueMaker:
         start = max(earliest, first_new)
         if start == 0 and turns and not self._answers_grounding(turns):
             start = 1
-        responses = tuple([index for index in range(start, len(turns)) if turns[index].learnt])
+        responses = tuple([index for index in range(start, len(turns)) if turns[index].can_be_response])
         return Dialogue(
             {self.options.language: tuple(map(_intern_text, map(_text, turns)))},
             response_turns=None if len(responses) == len(turns) - earliest else _intern_turns(responses),

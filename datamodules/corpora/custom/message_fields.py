@@ -76,7 +76,7 @@ class MessageReader:
         return lists
 
     def turns_in(self, value: Any) -> list[Any] | None:
-        """Return the texts or messages in a value, or None if it is not a dialogue, such as a single text."""
+        """Return the turns of a value that holds a dialogue. For a single utterance, return None."""
         parsed = structure_in(value)
         if isinstance(parsed, dict):
             parsed = self._messages_in_object(parsed)
@@ -90,10 +90,10 @@ class MessageReader:
         is_divided = not self.needs_responses or self.options.separator_pattern.search(value)
         return split_turns(value, self.options.separator_pattern) if is_divided else None
 
-    def messages(self, line: int, items: list[Any], mask: Any = None) -> list[Message]:
-        """Convert items to messages. If `mask` is a list, an item whose entry is 0 is never a response."""
-        weights = mask if isinstance(mask, list) else ()
-        if weights is mask and len(weights) != len(items):
+    def messages(self, line: int, items: list[Any], weights_field: Any = None) -> list[Message]:
+        """Convert items to messages. If `weights_field` is a list, an item of weight 0 is no response."""
+        weights = weights_field if isinstance(weights_field, list) else ()
+        if weights is weights_field and len(weights) != len(items):
             raise BadRecord(f"there are {len(weights)} weights for {len(items)} messages")
         messages, textless = [], 0
         for index, item in enumerate(items):
@@ -114,7 +114,7 @@ class MessageReader:
             else:
                 item_messages = [Message(line, text_of(item))]
             if weights and not _may_be_response(weights[index], "a message's weight"):
-                item_messages = [replace(message, learnt=False) for message in item_messages]
+                item_messages = [replace(message, can_be_response=False) for message in item_messages]
             messages += item_messages
         # Chat exports have no text for a photo or a call, so this is an error only if no message has text.
         if textless == len(items) > 0:
@@ -146,9 +146,11 @@ class MessageReader:
         text, tools = self._parts(line, content) if isinstance(content, list) else (text_of(content), [])
         if layout.calls and has_words(calls := structure_in(item[layout.calls])):
             tools.append(("tool_call", _as_json(calls)))
-        learnt = not layout.weight or _may_be_response(item[layout.weight], layout.weight)
+        can_be_response = not layout.weight or _may_be_response(item[layout.weight], layout.weight)
         text_messages = (
-            [make_message(line, text, speaker, role, learnt, position)] if not tools or text.strip() else []
+            [make_message(line, text, speaker, role, can_be_response, position)]
+            if not tools or text.strip()
+            else []
         )
         return text_messages + [
             make_message(line, value, speaker if kind == "tool_call" else "", kind, place=position)

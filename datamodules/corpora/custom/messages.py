@@ -44,7 +44,9 @@ class Message:
     text: str
     speaker: str | None = None  # normalised by `fold_speaker`
     role: str | None = None  # user, assistant, tool or system, if the file says so
-    learnt: bool = True  # whether the message may be a response to train on; if false, it is only context
+    can_be_response: bool = (
+        True  # whether the message may be a response to train on; if false, it is only context
+    )
     place: MessagePosition = NO_POSITION
     turn: float = 0.0  # the turn number, if the file gives one
     group: str = ""  # the fallback for `Conversation.group`, if this is the first message
@@ -66,12 +68,12 @@ def make_message(
     text: str,
     speaker: str,
     role: str = "",
-    learnt: bool = True,
+    can_be_response: bool = True,
     place: MessagePosition = NO_POSITION,
 ) -> Message:
     """Build a Message, normalising the speaker and role. A tool call is never a response to train on."""
     name, known_role, is_call = _identify_speaker(speaker, role)
-    return Message(line, text, name, known_role, learnt and not is_call, place)
+    return Message(line, text, name, known_role, can_be_response and not is_call, place)
 
 
 def fold_speaker(speaker: str) -> str:

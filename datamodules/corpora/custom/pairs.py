@@ -47,7 +47,7 @@ def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) 
             raise BadRecord(list_response_fault(layout, response))
         answer = reader.messages(line, _response_turns(reader, response))
     for message in past:
-        message.learnt = False
+        message.can_be_response = False
     if {"user", "assistant"} & {message.role for message in past}:
         answer = [reply if reply.speaker else replace(reply, role="assistant") for reply in answer]
     return Conversation(line, past + answer if reader.needs_responses else past, is_pair=True)

@@ -67,13 +67,15 @@ def _named(messages: Sequence[Message], turns_wrap: bool) -> Iterator[Message]:
             yield message
         else:
             text = message.text[name.end() :] if name else message.text
-            named = make_message(message.line, text, speaker, learnt=message.learnt, place=message.place)
+            named = make_message(
+                message.line, text, speaker, can_be_response=message.can_be_response, place=message.place
+            )
             named.group = message.group
             yield named
 
 
 def mark_responses(messages: Sequence[Message], respond_as: str | None) -> None:
-    """Set `learnt` to false for every message that is only context, and not a response to train on.
+    """Set `can_be_response` to false for every message that is only context, and not a response to train on.
 
     `respond_as` is the speaker whose turns are responses, normalised by `fold_speaker`.
     """
@@ -92,7 +94,7 @@ def mark_responses(messages: Sequence[Message], respond_as: str | None) -> None:
         if message.role in ("tool", "system") or not (
             is_anyone or (wanted and message.role == wanted) or (respond_as and message.speaker == respond_as)
         ):
-            message.learnt = False
+            message.can_be_response = False
 
 
 def _system_answers(messages: Sequence[Message], roles: set[str | None], respond_as: str | None) -> bool:

@@ -54,7 +54,7 @@ def each_batch(run: Run, title: str, step: Callable[[Batch], None], batches: Spl
     _run_test_loop(run, title, lambda batch: None if batch.filler else step(batch), batches)
 
 
-def share_batches(
+def run_batches_of_rank(
     run: Run,
     title: str,
     step: Callable[[Any], Any],

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from functools import cache, partial
 
-from datamodules.audit.judges import JudgeData, seen_by_judge
+from datamodules.audit.judges import JudgeData, subsets_changed_by_judge
 from evaluation.metric import Metric, Seen
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues, by_task
 from evaluation.statistics.per_dialogue import statistic_to_json
@@ -75,7 +75,9 @@ def _seen_by_judge(run: Run, judge_data: JudgeData) -> Seen:
     judge's training data, or `clean` (and so not novel) for a paraphrase.
     """
     if run.has_corpus:
-        return seen_by_judge(run.corpus, run.evaluated_split, judge_data, run.config.data.leak_threshold)
+        return subsets_changed_by_judge(
+            run.corpus, run.evaluated_split, judge_data, run.config.data.leak_threshold
+        )
     # A copy of a run may lack its corpus. Then only the hashes of the judge's and the run's training data
     # can be compared. If they differ, no dialogue counts as novel.
     data = run.record["data"]

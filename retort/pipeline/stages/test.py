@@ -35,9 +35,9 @@ def answer_queries(
         return answers
 
     if next(system.layers()).uses_model:
-        from retort.pipeline.stages.batches import share_batches
+        from retort.pipeline.stages.batches import run_batches_of_rank
 
-        share_batches(system.run, title, answer, batches, callbacks)
+        run_batches_of_rank(system.run, title, answer, batches, callbacks)
         results = {number: result for share in ranks.gather(results) for number, result in share.items()}
     else:
         for batch in batches:
