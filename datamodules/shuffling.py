@@ -12,7 +12,7 @@ from datamodules.queries import dialogue_of, queries_of
 def with_other_contexts(examples: Examples, rows: np.ndarray) -> Examples:
     """Return the examples at the sorted indices `rows`, each with the context of another example.
 
-    A task's n contexts are rotated by n // 2 places, so every context is still used once. The new context
+    Each task's list of contexts is rotated by half its length. Every context is used once, and it
     comes from another dialogue, unless one dialogue has most of the examples. A response keeps its topic, act
     and emotion labels.
     """

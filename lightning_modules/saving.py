@@ -78,7 +78,7 @@ def needs_method(checkpoint: Mapping[str, Any]) -> bool:
 def load_backbone(path: Path, tokenizer: DialogueTokenizer) -> StockBackbone:
     checkpoint = read_checkpoint(path)
     if needs_method(checkpoint):
-        raise UserError(f"{path} contains a custom generator, but the run's run.json does not record one.")
+        raise UserError(f"{path} contains a custom generator, but run.json describes a standard model.")
     return _stock_backbone(checkpoint, tokenizer)
 
 
@@ -156,7 +156,7 @@ def reopening_fault(method: Any, probe: Batch) -> str | None:
         same = _all_close(
             expected, _probe_log_probabilities(copy.to(method.device).configure_generator(), probe)
         )
-    except Exception as error:  # raised by user code that needs something that the copy lacks
+    except Exception as error:  # user code may use an attribute that the checkpoint does not restore
         return str(error) if isinstance(error, UserError) else f"The reloaded copy fails with {error!r}."
     return (
         None
@@ -180,7 +180,7 @@ def training_only_parameters(method: Any, probe: Batch) -> int:
 
 
 @torch.no_grad()
-def decodes_as_it_scores(generator: Generator, probe: Batch) -> bool:
+def passes_decoding_check(generator: Generator, probe: Batch) -> bool:
     """Return False if a backbone's teacher forcing and its decoding give different probabilities."""
     if not isinstance(generator, Backbone) or type(generator).score is not Backbone.score:
         return True

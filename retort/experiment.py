@@ -15,7 +15,7 @@ import torch
 from datamodules.datamodule import DialogueData, EvaluationSettings
 from datamodules.dialogue import Corpus
 from datamodules.examples import Examples
-from datamodules.tokens.tokenizer import ControlTokenKinds
+from datamodules.tokens.tokenizer import ControlTokenOptions
 from lightning_modules.backbones.starting_point import (
     ancestor_checkpoint,
     starting_backbone,
@@ -79,7 +79,7 @@ def make_data(values: Values, device: Any = "cpu") -> DialogueData:
     """Build the DataModule, which reads its corpus during setup. An exemplar retriever uses `device`."""
     config = typed_config(values)
     model, trainer, languages = config.model, config.trainer, config.data.languages
-    controls = ControlTokenKinds(config.data.labels, len(languages) > 1, will_train=trainer.max_steps != 0)
+    controls = ControlTokenOptions(config.data.labels, len(languages) > 1, will_train=trainer.max_steps != 0)
     return DialogueData(
         config.data,
         partial(_read_for_leak_audit, values),

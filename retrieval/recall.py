@@ -37,8 +37,8 @@ def recall(store: Datastore, queries: Tensor, found: Tensor, nearest: Tensor) ->
 class HeldOutQueries:
     """Held-out queries with their exact nearest keys.
 
-    Using the datastore's own keys as queries would overestimate recall. The IVF clusters were fitted to those
-    keys, so they lie closer to the centroids than new queries do.
+    Using the datastore's own keys as queries would overestimate recall. The IVF centroids were fitted to
+    those keys, so the keys lie closer to the centroids than new queries do.
     """
 
     def __init__(self, store: Datastore, queries: Tensor) -> None:

@@ -27,7 +27,7 @@ class _ExactSimilar(Similar):
 
 
 def time_exemplar_search(dialogue_count: int | None = None) -> Figures:
-    """Find every training example's exemplars, in DailyDialog or `dialogue_count` synthetic dialogues."""
+    """Find every training example's exemplars, in DailyDialog or in a synthetic corpus of a given size."""
     _, data = prepared(["data=dailydialog", *corpus_root("dailydialog")])
     dialogues = data.examples["train"].dialogues
     train = Examples.cut(

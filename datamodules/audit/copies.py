@@ -17,7 +17,7 @@ _ROWS_PER_PASS = 512
 def copies_of(
     others: Sequence[Dialogue], train: Sequence[Dialogue], held_out: Sequence[Dialogue], threshold: float
 ) -> tuple[set[int], set[int]]:
-    """Return the indices of the held-out dialogues that copy `others`, and of those that paraphrase them.
+    """Return two sets of indices into `held_out`: near copies of `others`, and paraphrases of `others`.
 
     `others` is training data from outside the corpus, such as an earlier run's. `train` is used only for the
     words' IDF weights, and to identify stock phrases, which are too common to be a sign of copying.
@@ -40,8 +40,8 @@ def copies_of(
 def _by_language(others: Sequence[Dialogue], held_out: Sequence[Dialogue]) -> dict[str, list[Dialogue]]:
     """Group `others` by the languages in which they are audited.
 
-    A parallel corpus is audited in one language. A dialogue from `retort add` is audited in each language,
-    because the user supplied its translations, and they may differ in content.
+    A parallel corpus says the same in every language, so auditing one language is enough. Dialogues from
+    `retort add` are audited in every language, because a user's translations may differ in content.
     """
     languages = {language for dialogue in held_out for language in dialogue.utterances}
     grouped: dict[str, list[Dialogue]] = {}

@@ -51,7 +51,7 @@ class CopySearch:
         self._frequency = np.diff(self._inverted_index.indptr).astype(np.int64)
         grams = distinctive_grams(table, queries, self._frequency, len(targets))
         sizes = grams.sum(axis=1)
-        self.stock_only: Flags = sizes == 0  # the queries that have only stock phrases
+        self.has_only_common_phrases: Flags = sizes == 0  # the queries that have only stock phrases
         self._sizes = sizes.clip(min=1)
         # The fewest shared 4-grams that make a copy. This is a ceiling that is safe from rounding errors.
         self._needed = np.floor(threshold * self._sizes).astype(np.int32)

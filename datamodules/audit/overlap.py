@@ -44,7 +44,7 @@ def find_overlaps(
     table = PhraseTable.build(held_out, train)
     search = CopySearch(table, np.arange(len(held_out)), len(held_out) + np.arange(len(train)), threshold)
     closest, shares = search.closest()
-    shares[search.stock_only] = 1.0
+    shares[search.has_only_common_phrases] = 1.0
     return [
         Overlap(share, None if index < 0 else index, share >= threshold)
         for share, index in zip(shares.tolist(), closest.tolist(), strict=True)

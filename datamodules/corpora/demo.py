@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from datamodules.corpora.xdailydialog import read_layout
+from datamodules.corpora.xdailydialog import read_parallel_files
 from datamodules.dialogue import Corpus, ReadRequest
 from retort_core.errors import UserError
 
@@ -15,7 +15,7 @@ def read(request: ReadRequest) -> Corpus:
             "data.root is set, but the demo corpus is built in. To read your files, choose their format "
             "with data=custom, data=xdailydialog, data=dailydialog or data=opensubtitles."
         )
-    corpus = read_layout(FOLDER, request, "the demo corpus")
+    corpus = read_parallel_files(FOLDER, request, "the demo corpus")
     count = sum(map(len, corpus.splits.values()))
     corpus.notes.append(
         f"The demo corpus has {count} dialogues, generated from model-written phrases and built to show "

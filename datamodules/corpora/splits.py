@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.1  # the share of the units in each new held-out split
 MAX_HELD_OUT = 5_000  # a new held-out split stops growing at this many dialogues
-# Only this many units can be held out, so the time to search for their copies is linear in the corpus size.
+# Held-out units are chosen among this many candidates, which keeps the search for their copies linear.
 MAX_CANDIDATES = 50_000
 
 _TRAIN = 0  # the training split's id. The new held-out splits have ids from 1.
@@ -54,7 +54,9 @@ def complete_splits(
         kind, advice = "dialogues", ""
         if len(units) < len(pool):
             kind = "groups of dialogues"
-            advice = " Set data.group_column to another field, or to none for no groups."
+            advice = (
+                " Name another field in data.group_column, or turn groups off with data.group_column=none."
+            )
         elif len(pool) == 1:
             advice = " If it is one long chat, divide it into dialogues with data.pause, such as 6h."
         raise UserError(
@@ -100,40 +102,41 @@ def _units(pool: Sequence[Dialogue]) -> list[list[int]]:
 class _RandomDraws:
     """Each unit's random numbers, in the order in which the units are held out."""
 
-    rank: np.ndarray  # uniform in [0, 1), and ascending. Units with low values are held out.
+    sort_key: np.ndarray  # uniform in [0, 1), and ascending. Units with low values are held out.
     split_id: Integers  # the id of the split that the unit joins if it is held out
     priority: Integers  # the member with the lowest priority leads its cluster
     dialogues: Integers  # the number of dialogues in the unit
-    held_out_count: int  # the number of held-out splits to create
+    new_split_count: int  # the number of held-out splits to create
 
     @property
     def expected_units(self) -> int:
         """The expected number of units in each new held-out split."""
-        units = len(self.rank)
+        units = len(self.sort_key)
         return max(1, round(units * min(HELD_OUT_SHARE, MAX_HELD_OUT / self.dialogues.sum())))
 
 
 def _assign_units(
-    units: Sequence[Sequence[Dialogue]], seed: int, held_out_count: int
+    units: Sequence[Sequence[Dialogue]], seed: int, new_split_count: int
 ) -> tuple[Integers, bool]:
     """Return each unit's split id, and whether near copies could be kept together."""
     digests = b"".join(_digest(unit[0], seed) for unit in units)
-    rank, split_id, priority = np.frombuffer(digests, "<u8").reshape(-1, 3).T
-    order = np.argsort(rank, kind="stable")
+    sort_key, split_id, priority = np.frombuffer(digests, "<u8").reshape(-1, 3).T
+    order = np.argsort(sort_key, kind="stable")
     sizes = np.array(list(map(len, units)))
     draws = _RandomDraws(
-        rank[order] / 2**64,
-        (split_id[order] % held_out_count + 1).astype(int),
+        sort_key[order] / 2**64,
+        (split_id[order] % new_split_count + 1).astype(int),
         priority[order],
         sizes[order],
-        held_out_count,
+        new_split_count,
     )
 
     split_ids = _assign_keeping_copies_together(
         [_as_one_dialogue(units[index]) for index in order.tolist()], draws
     )
-    counts = np.bincount(split_ids, minlength=held_out_count + 1)
-    # Give up on clusters if they leave no training data, or a held-out split under a quarter of its size.
+    counts = np.bincount(split_ids, minlength=new_split_count + 1)
+    # Give up on clusters if the training split is empty, or if a held-out split has less than a quarter of
+    # its expected size.
     copies_together = bool(counts[_TRAIN] > 0 and 4 * counts[1:].min() >= draws.expected_units)
     if not copies_together:
         split_ids = _assign_clusters(draws, np.arange(len(units)), np.ones(len(units), bool))
@@ -162,21 +165,21 @@ def _assign_keeping_copies_together(units: list[Dialogue], draws: _RandomDraws) 
     search = CopySearch(table, np.arange(candidates), np.arange(len(units)), LEAK_THRESHOLD)
     clusters = _clusters_of_copies(search, len(units))
 
-    # A cluster stays in training if it is too large, or if a member is past MAX_CANDIDATES or has only
-    # phrases that are common in the corpus.
+    # Three kinds of cluster stay in training: large ones, those with a member that is not a candidate, and
+    # those with a member that consists only of phrases that are common in the corpus.
     can_hold_out = np.bincount(clusters) <= 2 * draws.expected_units
     can_hold_out[clusters[candidates:]] = False
-    can_hold_out[clusters[:candidates][search.stock_only]] = False
+    can_hold_out[clusters[:candidates][search.has_only_common_phrases]] = False
     del search
-    # Repeat until the leak audit would flag no held-out unit. The audit ignores phrases that are common in
-    # the training split, whereas clustering ignored those common in all units, so it may find more copies.
+    # Repeat until the leak audit would flag no held-out unit. The audit may find copies that clustering
+    # missed, because the audit counts common phrases in the training split alone.
     while True:
         split_ids = _assign_clusters(draws, clusters, can_hold_out)
         held_out, train = np.flatnonzero(split_ids != _TRAIN), np.flatnonzero(split_ids == _TRAIN)
         if not (held_out.size and train.size):
             return split_ids
         audit = CopySearch(table, held_out, train, LEAK_THRESHOLD)
-        leaked = audit.stock_only | (audit.closest()[1] >= LEAK_THRESHOLD)
+        leaked = audit.has_only_common_phrases | (audit.closest()[1] >= LEAK_THRESHOLD)
         if not leaked.any():
             return split_ids
         can_hold_out[clusters[held_out[leaked]]] = False
@@ -191,15 +194,15 @@ def _assign_clusters(draws: _RandomDraws, clusters: Integers, can_hold_out: Flag
     units, dialogues = np.bincount(clusters), np.bincount(clusters, draws.dialogues)
 
     split_ids = np.full(len(units), _TRAIN)
-    drawn = queue[draws.rank[leaders[queue]] < HELD_OUT_SHARE * draws.held_out_count]
-    for split_id in range(1, draws.held_out_count + 1):
+    drawn = queue[draws.sort_key[leaders[queue]] < HELD_OUT_SHARE * draws.new_split_count]
+    for split_id in range(1, draws.new_split_count + 1):
         chosen = drawn[draws.split_id[leaders[drawn]] == split_id]
         split_ids[chosen[dialogues[chosen].cumsum() - dialogues[chosen] < MAX_HELD_OUT]] = split_id
 
     # In a small corpus, a split may get under half of its share by chance. It then takes the next clusters.
     shares = [
-        len(clusters) - draws.held_out_count * draws.expected_units,
-        *[draws.expected_units] * draws.held_out_count,
+        len(clusters) - draws.new_split_count * draws.expected_units,
+        *[draws.expected_units] * draws.new_split_count,
     ]
     minimums = [max(1, share // 2) for share in shares]
     counts = np.bincount(split_ids, units, minlength=len(minimums))

@@ -33,7 +33,8 @@ OFFICIAL_BLOB_IDS = {
     "zh_dev_human.txt": "6b9bf62ba1f7c199a22e9b9ece9b4856b96bfcb1",
     "zh_test_human.txt": "8f9475866528e1fba2712adee0be41a10d060382",
 }
-# A few lines with unequal turn counts are translation errors. More than this share means misaligned files.
+# A translation error can give a dialogue more turns in one language than in another. If more than 1% of the
+# dialogues are like that, the files are taken to be misaligned.
 MAX_UNEVEN_SHARE = 0.01
 
 _SPLIT_FILE = re.compile(r"([a-z]{2,3})_(train|dev|val|valid|validation|test)_human\.txt")
@@ -61,7 +62,7 @@ def read(request: ReadRequest) -> Corpus:
     )
 
 
-def read_layout(folder: Path, request: ReadRequest, name: str) -> Corpus:
+def read_parallel_files(folder: Path, request: ReadRequest, name: str) -> Corpus:
     """Read another corpus of `{language}_{train,dev,test}_human.txt` files. `name` is for error messages."""
     sources = _matches_in_one_folder(list_sources(folder), _SPLIT_FILE)
     if not sources:

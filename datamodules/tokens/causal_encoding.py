@@ -1,8 +1,8 @@
 """Encoding of examples for a causal model, which reads the past and the response as one sequence.
 
 The past is the context before the response, and a row is an example's index. Grounding is text that the model
-reads before the utterances, such as a persona or a document. The `first` array gives each example's oldest
-utterance that fits in the source. `EncodedSplit` describes the other arrays.
+reads before the utterances, such as a persona or a document. The array named `first` holds each example's
+oldest utterance that fits in the prompt. `EncodedSplit` describes the other arrays.
 """
 
 from abc import ABC, abstractmethod
@@ -24,8 +24,8 @@ from retort_core.errors import UserError
 _ROLES = ("assistant", "user")  # the response is the assistant's, and earlier turns alternate
 _PROMPTS_PER_CALL = 256
 _SHRINK_FACTOR = 0.9  # the texts of an overlong prompt shrink by this factor until the prompt fits
-# An example can reuse a longer prompt of its dialogue, but only if the same speaker is the assistant in both.
-# This many recent prompts are searched, so reuse works in dialogues with up to this many speakers.
+# To save memory, a prompt is stored as a prefix of a longer prompt from the same dialogue. Each speaker's
+# prompts give the roles differently, so the search must look back one prompt per speaker, up to this limit.
 _PROMPTS_SEARCHED = 8
 
 
@@ -40,7 +40,7 @@ class CausalSplit(EncodedSplit, ABC):
     """A split for a causal model.
 
     Batches keep an encoder-decoder's fields. The source is the prompt without its last token. The decoder's
-    prefix is that last token, the response's labels and the language tag.
+    prefix has three parts: the prompt's last token, any topic, act and emotion tokens, and the language tag.
     """
 
     @abstractmethod
@@ -120,7 +120,7 @@ class SeparatedSplit(CausalSplit):
         has_roles = any(separators[first_key] != separators[second_key] for first_key, second_key in pairs)
         is_cross_lingual = np.array([task.context != task.response for task in self.examples.tasks])[tasks]
         # If the separators mark roles, only responses by the same speaker can share a sequence.
-        # A cross-lingual example shares with no other, so its row is one of its keys.
+        # A cross-lingual example cannot share a sequence, so its row number makes its keys unique.
         speaker_parity = self.response[rows] % 2 * has_roles
         return [tasks, first[rows], speaker_parity, is_cross_lingual * rows, self.pinned[rows]]
 
@@ -224,19 +224,19 @@ class TemplateSplit(CausalSplit):
 
         Old turns are dropped first, by advancing `first`. After that, the remaining texts are truncated.
         """
-        share = 1.0
+        fraction = 1.0
         while len(prompt.encoding) + self._control_tokens > self.limits.source:
             if first[row] < self.response[row] - 1:
                 first[row] += 1
-            elif (share := share * _SHRINK_FACTOR) * self.limits.utterance < 1:
+            elif (fraction := fraction * _SHRINK_FACTOR) * self.limits.utterance < 1:
                 raise UserError(
                     f"data.source_tokens={self.limits.source} is too small for this model's prompt. Raise it."
                 )
-            (prompt,) = self.template.prompts([self._messages(row, first[row], share)])
+            (prompt,) = self.template.prompts([self._messages(row, first[row], fraction)])
         return prompt
 
-    def _messages(self, row: int, first: int, share: float = 1.0) -> list[Message]:
-        """Return the example's messages, each truncated to the fraction `share` of its tokens."""
+    def _messages(self, row: int, first: int, fraction: float = 1.0) -> list[Message]:
+        """Return the example's messages, each truncated to this `fraction` of its tokens."""
         dialogue, language = self.examples.dialogue_of(row), self.examples.task_of(row).context
         opening, turn, starts = (
             int(self.opening[row]),
@@ -252,7 +252,7 @@ class TemplateSplit(CausalSplit):
             turns.insert(0, ("system", 0, self.pinned[row]))
         messages = []
         for role, place, length in turns:
-            key = (language, opening + place, max(1, int(length * share)))
+            key = (language, opening + place, max(1, int(length * fraction)))
             if key not in self._contents:
                 self._contents[key] = self._content(dialogue.text(language, place), *key)
             messages.append(Message(role, self._contents[key]))

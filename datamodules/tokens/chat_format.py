@@ -16,7 +16,7 @@ from datamodules.tokens.chat_template import (
     with_thinking,
     without_special_tokens,
 )
-from datamodules.tokens.tokenizer import ControlTokenKinds, DialogueTokenizer, TokenLayout, add_controls
+from datamodules.tokens.tokenizer import ControlTokenOptions, DialogueTokenizer, TokenLayout, add_controls
 from datamodules.tokens.trimming import trimmed
 from retort_core.errors import UserError
 from retort_core.text import closed_up
@@ -155,7 +155,7 @@ def _pieces_after_word(tokenizer: Tokenizer, text: str) -> list[str]:
 
 
 def with_controls(
-    plain: DialogueTokenizer, languages: Sequence[str], controls: ControlTokenKinds
+    plain: DialogueTokenizer, languages: Sequence[str], controls: ControlTokenOptions
 ) -> DialogueTokenizer:
     """Return the tokenizer `plain` with the label tokens and language tags that `controls` asks for."""
     tokenizer = Tokenizer.from_str(plain.definition)

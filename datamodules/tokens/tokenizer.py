@@ -55,8 +55,8 @@ class TokenLayout:
     leading_space: bool | None = None  # adds a space before each utterance, for use with `separators`
     # The special tokens that the chat template writes. A base model may never have seen them.
     template_tokens: list[int] | None = None
-    # True for runs that were trained with older releases' two truncation rules: a truncated response ends
-    # with EOS, and a persona or document is truncated as if the last utterance had the maximum length.
+    # True if the run was trained by an older release, which truncated inputs differently. A truncated
+    # response ended with EOS. A persona or document always left room for an utterance of the maximum length.
     # This flag comes from the run's record, and is not saved with the tokenizer.
     legacy_truncation: bool = False
 
@@ -274,7 +274,7 @@ def train_words(texts: Iterable[str], size: int) -> Tokenizer:
     return tokenizer
 
 
-class ControlTokenKinds(NamedTuple):
+class ControlTokenOptions(NamedTuple):
     """The kinds of control token to add to a tokenizer.
 
     An encoder-decoder that will be trained always gets both labels and tags. A causal model gets only the
@@ -283,16 +283,16 @@ class ControlTokenKinds(NamedTuple):
 
     labels: bool = True  # tokens for the response's topic, act and emotion
     tags: bool = True  # tokens for the response's language
-    will_train: bool = True  # if false, no token is added, and only those that the model has are used
+    will_train: bool = True  # if false, only the model's existing control tokens are used
 
 
-ALL_CONTROLS = ControlTokenKinds()
+ALL_CONTROLS = ControlTokenOptions()
 
 
 def add_controls(
-    tokenizer: Tokenizer, tags: Mapping[str, str], controls: ControlTokenKinds
+    tokenizer: Tokenizer, tags: Mapping[str, str], controls: ControlTokenOptions
 ) -> tuple[dict[str, list[int]], dict[str, int]]:
-    """Add control tokens to `tokenizer`, and return the ids of the labels and language `tags` in use."""
+    """Add control tokens to `tokenizer`. Return the label tokens' ids and the language tags' ids."""
     labels, tags = LABEL_TOKENS if controls.labels else {}, tags if controls.tags else {}
     if controls.will_train:
         names = [*(name for kind in labels.values() for name in kind), *tags.values()]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from evaluation.judge.edits import casual, garbled, shortened
+from evaluation.judge.edits import garbled, informal, shortened
 from evaluation.judge.wording import normalised_text
 
 # Each (context, text) pair has a label. UNUSED: the text is not a candidate. TRUE: it is the true reply.
@@ -31,7 +31,7 @@ MOST_TURNS = 40  # the limit on a context's turns, and on a dialogue's responses
 _GARBLED_SHARE = 0.25
 # These augmentations keep the judge from learning that a corpus's lengths or punctuation mark a good reply.
 _SHORTENED_SHARE = 0.25
-_CASUAL_SHARE = 0.25
+_INFORMAL_SHARE = 0.25
 
 
 class TaskDialogue(NamedTuple):
@@ -103,7 +103,7 @@ def _build_batch(task_dialogues: list[TaskDialogue], rng: Random) -> Contrastive
 
     @cache
     def maybe_casual(text: str) -> str:
-        return normalised_text(casual(text)) if rng.random() < _CASUAL_SHARE else text
+        return normalised_text(informal(text)) if rng.random() < _INFORMAL_SHARE else text
 
     def index_of(text: str) -> int:
         return indices.setdefault(maybe_casual(normalised_text(text)), len(indices))

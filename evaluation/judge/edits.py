@@ -1,6 +1,6 @@
 """Edits to a corpus's replies, which make training data for the judge model that scores coherence.
 
-`garbled` corrupts a reply into a negative example. `shortened` and `casual` change only its style, so it
+`garbled` corrupts a reply into a negative example. `shortened` and `informal` change only its style, so it
 stays a positive example. Each corruption receives the reply's `words`, and the words of a randomly chosen
 `other` reply, from which it may borrow.
 """
@@ -85,7 +85,7 @@ def shortened(text: str) -> str:
     return " ".join(_first_sentence(word_tokens(text)))
 
 
-def casual(text: str) -> str:
+def informal(text: str) -> str:
     """Remove the commas and the final full stop, as people do in a chat."""
     words = [word for word in word_tokens(text) if word != ","]
     return " ".join(words[:-1] if len(words) > 1 and words[-1] in _STOPS else words) or text

@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from datamodules.tokens.tokenizer import ControlTokenKinds, DialogueTokenizer, TokenLayout, add_controls
+from datamodules.tokens.tokenizer import ControlTokenOptions, DialogueTokenizer, TokenLayout, add_controls
 from retort_core.errors import UserError
 
 
@@ -204,7 +204,7 @@ def add_control_tokens(
     """
     family, first_new_id = family_of(config), tokenizer.get_vocab_size()
     names = {language: family.language_tag(language, tokenizer) for language in languages}
-    labels, tags = add_controls(tokenizer, names, ControlTokenKinds(will_train=will_train))
+    labels, tags = add_controls(tokenizer, names, ControlTokenOptions(will_train=will_train))
     layout = TokenLayout(
         pad=config.pad_token_id,
         eos=config.eos_token_id,

@@ -15,7 +15,7 @@ from transformers import MarianConfig, MBartConfig
 from datamodules.tokens.chat_format import causal_tokenizer, with_controls
 from datamodules.tokens.tokenizer import (
     ALL_CONTROLS,
-    ControlTokenKinds,
+    ControlTokenOptions,
     DialogueTokenizer,
     train_subwords,
     train_words,
@@ -99,7 +99,7 @@ def starting_tokenizer(
     settings: ModelSettings,
     languages: Sequence[str],
     training_text: Iterable[str],
-    controls: ControlTokenKinds = ALL_CONTROLS,
+    controls: ControlTokenOptions = ALL_CONTROLS,
 ) -> DialogueTokenizer:
     """Build or load the tokenizer. The vocabulary is never trimmed for a model that will not be trained."""
     config = starting_config(settings)
@@ -112,7 +112,7 @@ def _tokenizer_for(
     settings: ModelSettings,
     languages: Sequence[str],
     training_text: Iterable[str],
-    controls: ControlTokenKinds,
+    controls: ControlTokenOptions,
 ) -> DialogueTokenizer:
     trims = settings.trim_vocabulary and controls.will_train
     if settings.pretrained is None:

@@ -15,7 +15,8 @@ from retort_core.plugins import is_built_in
 def source_files(code: Any) -> dict[str, Path]:
     """Return a class's or function's source file, and the user files that it imports, even indirectly.
 
-    The keys label the files in a fingerprint, as in `model.py` and `import layers/attention.py`.
+    The result maps a label to each path. The source file's label is its name, such as "model.py". An imported
+    file's label starts with the word "import", as in "import layers/attention.py".
     """
     if is_built_in(code.__module__) or not (file := inspect.getsourcefile(code)):
         return {}

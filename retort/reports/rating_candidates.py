@@ -61,12 +61,12 @@ def sample_task(
     samples: int,
     seed: int,
 ) -> list[Candidate]:
-    """Sample one task's examples. `replies` has each system's reply to every example, by its label."""
+    """Sample one task's examples. `replies` maps a system's name to its reply to every example."""
     pool = [position for position, row in enumerate(examples) if row.is_in(subset)]
     if not pool:
         raise UserError(f"{title} has no {subset} test examples. Choose another --subset or --task.")
     capitals = usual_capitals({text for row in examples for text in (*row.context, row.reference)})
-    # Related dialogues form a group. Its name may identify a person, so the answer key stores a number.
+    # A group's name (from `data.group_column`) may be a user id, so only a number is saved for it.
     names = dict.fromkeys(row.group for row in examples if row.group is not None)
     groups: dict[str | None, int] = {name: number for number, name in enumerate(names)}
     return [

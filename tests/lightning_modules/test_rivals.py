@@ -17,7 +17,7 @@ from lightning_modules.inference.generator import ConfiguredGenerator
 from lightning_modules.methods.d2gpo import D2gpoOptions, prior, word_vectors
 from lightning_modules.methods.prophetchat.talks import tokenized_dialogues
 from lightning_modules.methods.regdg import with_future
-from lightning_modules.saving import decodes_as_it_scores
+from lightning_modules.saving import passes_decoding_check
 from lightning_modules.seq2seq import Seq2Seq
 from lightning_modules.settings import DecodeSettings
 from retort.experiment import build
@@ -89,7 +89,7 @@ def test_hreds_loss_is_that_of_each_example_alone_and_unpadded():
     ]
     expected = per_token(batch, (plain_nll(backbone, forward, row, own) for row, own in enumerate(contexts)))
     assert_same_terms(method, method.loss_terms(batch), {"main": expected})
-    assert decodes_as_it_scores(backbone, batch)
+    assert passes_decoding_check(backbone, batch)
 
 
 def test_an_utterance_changes_only_its_own_vector_and_later_context_states():

@@ -36,8 +36,8 @@ _FUTURES, _REPLIES = range(2)  # ids of two independent streams of sampling seed
 
 @dataclass
 class ProphetOptions:
-    # If null, `samples` and `kept` are 10 and 5 when `model.width` is at least the paper's 512, and otherwise
-    # 5 and 1.
+    # A null takes the paper's value: samples=10 and kept=5. If `model.width` is below the paper's 512, the
+    # defaults are cheaper: samples=5 and kept=1.
     samples: int | None = None  # the responses sampled per context, and the futures sampled per response
     kept: int | None = None  # the number of best responses, and of best futures, to keep
     imagined_tokens: int = 40  # the maximum length of an imagined utterance

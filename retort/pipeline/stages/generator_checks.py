@@ -12,8 +12,8 @@ from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from lightning_modules.inference.generator import Generator
 from lightning_modules.saving import (
-    decodes_as_it_scores,
     is_stock,
+    passes_decoding_check,
     reopening_fault,
     training_only_parameters,
 )
@@ -61,7 +61,7 @@ def check_after_fit(method: Seq2Seq, probe: Batch) -> None:
             name,
             fault,
         )
-    if not decodes_as_it_scores(method.configure_generator(), probe):
+    if not passes_decoding_check(method.configure_generator(), probe):
         log.warning(
             "The generator of %s gives different probabilities in decoding and in scoring. Decoding does "
             "not call target_states or teacher_forced, so override encode, decode or logits instead.",

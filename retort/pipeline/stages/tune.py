@@ -41,7 +41,7 @@ class TuneKnn(Stage):
         self.settings = [f"knn.{key}" for key in system.run.values["knn"] if key not in unrelated_keys]
 
     def tolerates(self, key: str, run: Run) -> bool:
-        """Allow the user to set a hyperparameter without retuning, since it overrides the tuned value."""
+        """Return whether `key` can change without retuning. A value that the user fixes needs no tuning."""
         mixer = self.make_mixer()
         return isinstance(mixer, Interpolation) and key.removeprefix("knn.") in mixer.fixed
 

@@ -55,7 +55,7 @@ class Reranked(Wrapper):
             self.reranker.tuned = read_json(tuning)
 
     def rewrite(self, query: Query) -> Query:
-        """Return the query with the decoding settings that the reranker changes for generating candidates."""
+        """Add the reranker's decoding settings, such as sampling, to the query."""
         current = replace(self.inner.decode_settings(), **query.decoding)
         wanted = asdict(self.reranker.decoding(replace(current)))  # a copy, which the reranker may change
         changes = {key: value for key, value in wanted.items() if value != getattr(current, key)}
