@@ -5,6 +5,7 @@ and the target (the reply).
 """
 
 import inspect
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -187,6 +188,25 @@ def _packed(direction: Direction) -> SharedPrefixInput:
     return SharedPrefixInput(*(to_device(part, direction.prefix.device) for part in packed))
 
 
+class _CacheIsFull(Exception):
+    """Ends a forward pass whose only purpose was to fill the cache."""
+
+
+def _filled_cache(backbone: Causal, ids: Tensor) -> DynamicCache:
+    """Return the keys and values of `ids`. The last feed-forward block affects neither, so it is skipped."""
+    cache = DynamicCache(config=backbone.model.config)
+
+    def stop_if_full(*_: Any) -> None:
+        if cache.layers[-1].get_seq_length() == ids.shape[1]:
+            raise _CacheIsFull
+
+    with ExitStack() as hooks, suppress(_CacheIsFull):
+        if (block := backbone.last_feed_forward()) is not None:
+            hooks.enter_context(block.register_forward_pre_hook(stop_if_full))
+        backbone.states(ids, torch.ones_like(ids), cache)
+    return cache
+
+
 class _CachedSteps:
     """Incremental decoding with a key-value cache. The sources are padded on the left."""
 
@@ -211,8 +231,7 @@ class _CachedSteps:
         caches: list[Any] = []
         for group in groups:
             ids = to_device(Padded.of([sources[row] for row in group], 0).ids, device)
-            caches.append(DynamicCache(config=self.backbone.model.config))
-            self.backbone.states(ids, torch.ones_like(ids), caches[-1])
+            caches.append(_filled_cache(self.backbone, ids))
             if caches[-1].get_seq_length() != ids.shape[1]:  # a subclass's `states` has added positions
                 return
         reading_order = np.concatenate(groups).tolist()

@@ -19,12 +19,13 @@ from datamodules.exemplars import Exemplar, fitting, with_exemplars
 from datamodules.settings import Task
 from datamodules.tokens.causal_encoding import encode_split
 from retort_core.errors import UserError
-from retort_core.text import spelling, word_tokens
+from retort_core.text import spelling
 from retrieval.exemplars import Context, ExemplarRetriever
 
 _CONTEXTS_PER_SEARCH = 256
 _INITIAL_SURPLUS = 8  # extra results per context in the first search, since some will be dropped
 _MAX_RETRIEVED = 2048  # the search stops widening at this many results per context
+_CACHED_TEXTS = 100_000
 _CLOSE_F1 = 0.8  # two texts are close if the F1 of their words is at least this
 
 # Takes the indices of some contexts and the rows retrieved for each. Returns each context's allowed rows.
@@ -132,7 +133,7 @@ class ExemplarPool:
         chosen: dict[tuple[str, str], Exemplar] = {}
         for row in rows:
             exemplar = Exemplar(self.train.id(row), self.train.past(row)[-1:], self.train.response(row))
-            chosen.setdefault((spelling(exemplar.context[0]), spelling(exemplar.response)), exemplar)
+            chosen.setdefault((_spelling(exemplar.context[0]), _spelling(exemplar.response)), exemplar)
             if len(chosen) == self.count:
                 break
         return list(chosen.values())
@@ -171,11 +172,14 @@ def _checked_search(search: Any, contexts: list[Context], n: int, size: int) -> 
     return [np.array(indices[:n], np.int64) for indices in results]
 
 
-@lru_cache(maxsize=65_536)
+_spelling = lru_cache(maxsize=_CACHED_TEXTS)(spelling)
+
+
+@lru_cache(maxsize=_CACHED_TEXTS)
 def _words(text: str) -> frozenset[tuple[str, int]]:
     """Return the text's words as (word, occurrence number), so that a set intersection counts repeats."""
-    counts = Counter(word_tokens(text))
-    return frozenset((word, repeat) for word, count in counts.items() for repeat in range(count))
+    counts = Counter(_spelling(text).split())
+    return frozenset([(word, repeat) for word, count in counts.items() for repeat in range(count)])
 
 
 def _is_close(text: str, other_text: str) -> bool:

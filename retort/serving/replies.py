@@ -45,7 +45,7 @@ class PendingReply:
         self.model, self.query, self.stops, self.is_streamed = model, query, stops, is_streamed
         self.prompt_tokens = 0
         self.is_over = False  # the reply has finished or failed, or its client has left
-        self._loop = asyncio.get_running_loop()
+        self._call_from_thread = asyncio.get_running_loop().call_soon_threadsafe
         self._progress = asyncio.Queue[str | Reply | HTTPException]()  # a str is the reply's text so far
 
     async def updates(self) -> AsyncIterator[str | Reply]:
@@ -120,4 +120,4 @@ class PendingReply:
 
     def _send(self, update: str | Reply | HTTPException) -> None:
         if not self.is_over:
-            self._loop.call_soon_threadsafe(self._progress.put_nowait, update)
+            self._call_from_thread(self._progress.put_nowait, update)

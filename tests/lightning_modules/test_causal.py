@@ -133,6 +133,15 @@ def test_a_long_context_does_not_pad_the_short_ones_in_its_batch(causal_folder):
     assert [rows for rows, _ in shapes[:3]] == [3, 1, 4] and 3 * shapes[0][1] < shapes[1][1]
 
 
+def test_reading_the_contexts_skips_the_last_feed_forward_block(causal_folder):
+    method, data = built(causal_folder)
+    (batch,), lengths = data.contexts("test"), []
+    block = method.backbone.last_feed_forward()
+    block.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
+    method.backbone.candidates(batch, DecodeSettings(min_tokens=2, max_tokens=2), 1)
+    assert lengths == [batch.forward.prefix.shape[1], 1]
+
+
 def test_decoding_reads_each_dialogue_once(causal_folder):
     method, data = built(causal_folder)
     (batch,), shapes = data.contexts("test"), []

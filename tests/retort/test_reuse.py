@@ -44,6 +44,7 @@ CHANGES = {
         "data.test_labels": "false",
         "data.references": "null",
         "data.device_tokens": 30,
+        "data.evaluate_on": "valid data.references=null",
     },
     **{"knn.k": 2, "knn.weight": 0.2, "knn.temperature": 500, "knn.tune_on": "all", "knn.tune_examples": 2},
     **{"knn.index": "exact", "knn.probes": 2, "knn.rerank": 0, "knn.key_layer": "final"},
