@@ -315,13 +315,13 @@ class DividedCorpus:
             for row in (range(len(examples)) if rows is None else rows)
         )
 
-    def can_choose_on(self, subset: str) -> bool:
+    def can_choose_on(self, subset: str, split: str = "valid") -> bool:
         """Return whether every task has enough validation examples in the subset for model selection.
 
         If not, Retort does not fall back to a larger subset, which would overlap the training data and so
         reward memorisation.
         """
-        flags, by_task = self.in_subset("valid", subset), self.examples["valid"].rows_by_task().values()
+        flags, by_task = self.in_subset(split, subset), self.examples[split].rows_by_task().values()
         return all(flags[rows].sum() >= min(MIN_SELECTION_EXAMPLES, len(rows)) for rows in by_task)
 
     def sample(self, split: str, per_task: int | None, subset: str = "all") -> np.ndarray:

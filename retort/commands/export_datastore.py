@@ -79,8 +79,8 @@ def write_datastores(run: Run, stores: Sequence[Datastore], export: Path) -> Non
 def _stored_text(run: Run, stores: Sequence[Datastore]) -> list[Dialogue]:
     """Return the training dialogues with only each stored response and the utterance that it answers.
 
-    Other utterances become empty, so that every dialogue and turn keeps its number. Labels, speakers' names
-    and group ids are dropped.
+    Other utterances become empty, so that every dialogue and turn keeps its number. So does any grounding,
+    such as a system prompt. Labels, speakers' names and group ids are dropped.
     """
     tasks = run.config.data.parsed_tasks
     to_keep: dict[int, set[tuple[str, int]]] = defaultdict(set)  # (language, turn) pairs, by dialogue
@@ -98,7 +98,7 @@ def _stored_text(run: Run, stores: Sequence[Datastore]) -> list[Dialogue]:
 
 def _with_only(dialogue: Dialogue, kept: set[tuple[str, int]]) -> Dialogue:
     """Return the dialogue's text, with an empty string for each language and turn that is not in `kept`."""
-    utterances = {}
+    utterances, kept = {}, {(language, turn) for language, turn in kept if turn >= dialogue.grounded}
     for language in {language for language, _ in kept}:
         texts = enumerate(dialogue.texts(language))
         utterances[language] = tuple(text if (language, turn) in kept else "" for turn, text in texts)

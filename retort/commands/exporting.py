@@ -24,6 +24,7 @@ from lightning_modules.settings import DecodeSettings
 from retort.commands.export_card import language_tag, model_card
 from retort.commands.export_datastore import exportable_datastores, write_datastores
 from retort.config.values import Values
+from retort.launch.other_corpus import is_tested_on_other_corpus
 from retort.run.ancestry import origin_of
 from retort.run.opening import open_run
 from retort.run.run import Run
@@ -46,6 +47,11 @@ def export_run(path: Path, target: Path, knn: bool = False) -> list[str]:
         raise UserError(
             f"The method of {path} has a custom generator, which plain transformers cannot load. "
             "Reply with TrainedRun or `retort generate`."
+        )
+    if is_tested_on_other_corpus(run):
+        raise UserError(
+            f"{path} tests its model on another corpus, so the model card would name the wrong training data "
+            "and licence. Export the run that trained the model."
         )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} is not empty. Export to a new folder.")

@@ -34,11 +34,14 @@ def corpus_overrides(overrides: Overrides) -> Overrides:
     }
 
 
+def is_tested_on_other_corpus(run: Run) -> bool:
+    """Return whether the run's `data` settings describe another corpus than its model was trained on."""
+    return any(note.endswith(_OTHER_CORPUS_NOTE) for note in run.record["data"]["notes"])
+
+
 def refuse_other_validation_split(parent: Run, values: Values, data_overrides: Overrides) -> None:
     """Refuse `data.evaluate_on=valid` on another corpus, since the validation split stays the run's."""
-    notes = parent.record["data"]["notes"]
-    is_other_corpus = data_overrides or any(note.endswith(_OTHER_CORPUS_NOTE) for note in notes)
-    if is_other_corpus and values["data"]["evaluate_on"] == "valid":
+    if (data_overrides or is_tested_on_other_corpus(parent)) and values["data"]["evaluate_on"] == "valid":
         raise UserError(
             "On another corpus, eval reads only the test split, so it needs data.evaluate_on=test. "
             "To choose settings on other dialogues, give data.root a file of those dialogues."

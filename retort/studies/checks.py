@@ -135,12 +135,15 @@ def check_novel_examples(candidate_runs: Sequence[StudyRun], corpora: Corpora) -
     for run in candidate_runs:
         config = typed_config(run.values)
         data, model = config.data, config.model
-        key = corpora.hash(run.values), *data.tasks, data.dedupe, data.leak_threshold, model.pretrained
+        selection = data.dedupe, data.leak_threshold, data.test_examples
+        key = corpora.hash(run.values), *data.tasks, *selection, model.pretrained
         if key not in checked:
             checked.add(key)
             with errors_in_row(run.row):
                 corpus = with_ancestry(corpora.read(run.values), model.pretrained, model.revision)
-                if not DividedCorpus(AuditedCorpus.audit(corpus, data), data).can_choose_on(RANKED_SUBSET):
+                divided = DividedCorpus(AuditedCorpus.audit(corpus, data), data)
+                # A candidate's `test` split is its validation split, limited by `data.test_examples`.
+                if not divided.can_choose_on(RANKED_SUBSET, "test"):
                     raise too_few_examples_error()
 
 

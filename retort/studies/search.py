@@ -192,6 +192,5 @@ def _mean_scores(
 def too_few_examples_error() -> UserError:
     return UserError(
         f"A search needs {MIN_SELECTION_EXAMPLES} novel validation examples in each task, and there are "
-        "fewer. Use more validation dialogues, or remove their near copies from training with "
-        "data.dedupe=novel."
+        "fewer. Use more validation dialogues, or raise data.test_examples if you have set it."
     )

@@ -195,6 +195,7 @@ def test_a_refused_context_stops_a_run_until_the_user_names_a_stand_in(server, t
     notes, counts = " ".join(Results(open_run(run.path)).notes), Counter(replies(run))
     assert f"{counts['Sorry.']} of {counts.total()} replies are model.fallback_reply" in notes
     assert f"{counts['Well, I']} of {counts.total()} replies were truncated at 64 tokens" in notes
+    assert TrainedRun(run.path).reply([["A", "context", "alone"]]) == ["Sorry."]
 
 
 def test_a_model_that_never_replies_costs_three_calls(run, server):

@@ -90,6 +90,18 @@ def test_no_byte_holds_held_out_text_a_local_path_or_unstored_training_data(caus
     assert (metadata.license, metadata.base_model) == ("unknown", None)
 
 
+def test_the_system_prompt_before_a_stored_greeting_is_not_exported(tmp_path):
+    for split in ("train", "valid", "test"):
+        roles = {"system": "Secret instruction", "assistant": f"Welcome to {split}", "user": "Hello"}
+        chat = {"messages": [{"role": role, "content": text} for role, text in roles.items()]}
+        (tmp_path / f"{split}.jsonl").write_text(json.dumps(chat))
+    data = ["data=custom", f"data.root={tmp_path}", "data.turns=all"]
+    run = train_here(tmp_path / "run", *data, "trainer.max_steps=1")
+    export_run(run.path, tmp_path / "export", knn=True)
+    stored_text = gzip.decompress(ExportFolder.inside(tmp_path / "export").corpus.read_bytes())
+    assert b"Welcome" in stored_text and b"Secret" not in stored_text
+
+
 def test_a_hub_id_opens_from_the_hubs_cache(export, learned_run, tmp_path, monkeypatch):
     """The cache is laid out as a download leaves it, with links from a snapshot to shared files."""
     repository, commit = tmp_path / "hub" / "models--someone--chat", "a" * 40

@@ -10,6 +10,7 @@ from datamodules.audit.audited import AuditedCorpus
 from datamodules.dialogue import ACTS, EMOTIONS, TOPICS
 from evaluation.predictions import read_predictions
 from lightning_modules.inference.reranker import Reranker
+from retort.commands.exporting import export_run
 from retort.config.composition import compose_config
 from retort.config.typed import typed_config
 from retort.launch.additions import addition_job
@@ -250,5 +251,7 @@ def test_a_run_is_tested_without_labels_as_it_chats_and_so_are_its_baselines(lab
 def test_eval_tests_all_of_a_file_with_labels_that_the_model_knows(labelled, tmp_path, count):
     (tmp_path / "chats.txt").write_text("\n".join(chats("a", count)))
     run = eval_here(labelled.path, tmp_path / "run", "data=custom", f"data.root={tmp_path / 'chats.txt'}")
+    with pytest.raises(UserError, match="wrong training data and licence"):
+        export_run(run.path, tmp_path / "export")
     assert len(replies(run)) == 2 * count and "divided" not in notes(run)
     assert replies(run) == TrainedRun(labelled.path).reply(contexts(run), **commonest_labels(labelled))

@@ -210,6 +210,13 @@ def test_a_bad_search_is_refused_before_any_job_starts(tmp_path, row, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_sample_with_too_few_novel_examples_is_refused_before_any_job_starts(tmp_path):
+    settings = SETTINGS | {"data.limit": None, "data.test_examples": 10}
+    with pytest.raises(UserError, match=r"or raise data\.test_examples"):
+        study_here(changed_study(tmp_path, settings=settings), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_the_command_line_can_fix_a_searched_setting_but_its_seeds_leave_the_search_alone(tmp_path):
     file = str(changed_study(tmp_path, {"optim.lr": RATES, "model.layers": [1, 2]}, seeds=[3, 4]))
     narrowed = Study.read(file, {"optim.lr": "1", "seeds": "4"})

@@ -99,7 +99,8 @@ class ApiModel(System):
         ]
         if len(queries) > 1:  # in an interactive chat, these log lines would interrupt every turn
             self._log_calls(client, questions)
-        self._make_trial_calls(client, questions)
+        if len(questions) > _TRIAL_CALLS:
+            self._make_trial_calls(client, questions)
         answers = client.answers(questions)
         answers_by_query = [answers[start : start + n] for start in range(0, len(answers), n)]
         self._require_all_replies(queries, answers_by_query)
