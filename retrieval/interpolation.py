@@ -63,7 +63,7 @@ class Interpolation(Mixer):
     def describe(self) -> str:
         weight = f"weight {self.weight:g}"
         if self.falloff:
-            weight += f", adjusted by the nearest neighbour's distance (falloff {self.falloff:g})"
+            weight += " at a typical distance (a nearer neighbour gets more weight)"
         return f"k {self.k}, temperature {self.temperature:g}, {weight}"
 
     def load(self, tuned: dict[str, Any]) -> None:

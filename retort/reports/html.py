@@ -126,13 +126,11 @@ def _slice_section(comparison: Comparison) -> dict[str, Any] | None:
 
 
 def _run_section(run: Results, runs: Sequence[Results]) -> dict[str, Any]:
-    # Runs may share a name, such as seed=0 in a study. The title then includes the parent folder.
-    has_namesake = any(other.name == run.name for other in runs if other is not run)
     languages = dict.fromkeys(task.partition("-")[2] for task in run.tasks)
     tunings = {language: run.folder.tuning(language) for language in languages}
     return {
         "results": run,
-        "title": f"{run.folder.path.resolve().parent.name}/{run.name}" if has_namesake else run.name,
+        "title": run.name_among(runs),
         "curves": charts.curves_chart(
             _read_curves(run.folder.all_curves), run.settings.get("trainer.monitor")
         ),

@@ -217,7 +217,11 @@ def _add_reference_rows(comparison: Comparison, runs: Sequence[Results]) -> None
 
 
 def _notes(comparison: Comparison, runs: Sequence[Results], subsets: Sequence[str]) -> list[str]:
-    names = {note: [run.name for run in runs if note in run.notes] for run in runs for note in run.notes}
+    names: dict[str, list[str]] = {}
+    for run in runs:
+        run_name = run.name_among(runs)
+        for note in dict.fromkeys(run.notes):
+            names.setdefault(note, []).append(run_name)
     notes = [
         note if len(run_names) == len(runs) else f"{', '.join(run_names)}: {note}"
         for note, run_names in names.items()

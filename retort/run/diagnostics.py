@@ -88,10 +88,11 @@ def publish_context_use(scores: Scores, by_task: Values) -> None:
             scores.stage_scores.about(system, task).diagnostics["context"] = use
             if use.get("dialogues", use["n"]) < FEWEST_DIALOGUES:
                 continue
-            reason = "shuffled contexts give about the same perplexity"
             if use["ratio_interval"][0] <= 1:
+                reason = "shuffled contexts give about the same perplexity"
                 scores.warn("context", system, f"The model shows no use of its context: {reason}.", task)
             elif use["ratio"] < SUBSTANTIAL_RATIO:
+                reason = f"shuffled contexts raise perplexity by less than {SUBSTANTIAL_RATIO - 1:.0%}"
                 scores.warn("context", system, f"The model makes little use of its context: {reason}.", task)
 
 

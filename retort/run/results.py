@@ -1,6 +1,6 @@
 """A finished run's replies, score records and metrics.json."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from evaluation.metric import Metric
@@ -45,6 +45,11 @@ class Results:
     @property
     def name(self) -> str:
         return self.folder.path.resolve().name
+
+    def name_among(self, runs: Sequence["Results"]) -> str:
+        """Return the run's name, with its parent folder's if another run has that name, as in a study."""
+        has_namesake = any(other.name == self.name for other in runs if other is not self)
+        return f"{self.folder.path.resolve().parent.name}/{self.name}" if has_namesake else self.name
 
     @property
     def split(self) -> str:

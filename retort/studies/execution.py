@@ -31,8 +31,10 @@ _SECONDS_BETWEEN_UPDATES = 1
 def run_locally(groups: Sequence[Sequence[StudyRun]], at_once: int) -> bool:
     """Run `at_once` groups in parallel, and each group's jobs in order. Return False if interrupted."""
     runs = [run for group in groups for run in group]
-    queue = job_queue(groups, at_once, Progress(runs))
+    progress = Progress(runs)
+    queue = job_queue(groups, at_once, progress)
     queue.run()
+    progress.show_now()
     return not queue.stopping
 
 
@@ -120,8 +122,10 @@ class Progress:
         return path.read_text("utf-8", "replace").split("\n")[:-1] if path.is_file() else []
 
     def show(self) -> None:
-        if time.monotonic() - self.updated_at < _SECONDS_BETWEEN_UPDATES:
-            return
+        if time.monotonic() - self.updated_at >= _SECONDS_BETWEEN_UPDATES:
+            self.show_now()
+
+    def show_now(self) -> None:
         self.updated_at = time.monotonic()
         for run, count in list(self.lines_shown.items()):
             lines = self._log(run)

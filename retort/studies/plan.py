@@ -11,6 +11,7 @@ from retort.studies.search import Search
 from retort.studies.search_report import search_summary
 
 _LEGEND = (
+    "Runs with the same training settings share one training, even across rows. "
     "Times are estimates for running one job at a time. They assume that each training starts from step 0 "
     "and runs to the trainer's limits, so resuming or early stopping takes less time."
 )

@@ -101,7 +101,7 @@ def winners_grid(searches: Sequence[Search]) -> Grid:
             duration_text(summary["seconds"]),
         ]
         lines.append(Line(cells))
-    header = ["Row", "Winner", "Validation", "Candidates", "Seeds", "Trainings", "Time"]
+    header = ["Row", "Winner", "Validation", "Candidates", "On seed", "Trainings", "Time"]
     return Grid("Searches", header, lines, is_numeric=False, legend=_LEGEND)
 
 
