@@ -251,9 +251,9 @@ def test_text_survives_a_pipe_whose_default_encoding_cannot_hold_it(tmp_path):
 def test_audit_of_dailydialog(capsys, corpora):
     splits = json.loads(audit(capsys, "data=dailydialog", f"data.root={corpora / 'dailydialog'}", "--json"))
     assert [list(counts.values()) for counts in splits["splits"].values()] == [
-        [11_118, 41_434, 1, 0, 0],
-        [1000, 3978, 0, 266, 627],
-        [1000, 3659, 0, 323, 598],
+        [11_118, 41_434, 1, 0, 0, 0],
+        [1000, 3978, 0, 266, 107, 627],
+        [1000, 3659, 0, 323, 79, 598],
     ]
 
 

@@ -190,7 +190,11 @@ def test_a_model_that_trains_with_exemplars_is_another_method_and_may_be_tested_
         for row in open_run(control.path).predictions("model+exemplars+mbr")
     )
     labels = {label for _, _, label, _ in compared(run.path, trained.path, control.path)}
-    assert len([label for label in labels if label.startswith("tiny + exemplars exemplars.")]) == 3
+    assert {label for label in labels if label.startswith("tiny + exemplars (")} == {
+        "tiny + exemplars (similar)",
+        "tiny + exemplars (similar) exemplars.train=true",
+        "tiny + exemplars (random) exemplars.train=true",
+    }
     assert {label for label in labels if label.startswith("tiny") and "+" not in label} == {
         "tiny",
         "tiny exemplars.train=true",
