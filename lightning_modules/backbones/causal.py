@@ -194,7 +194,7 @@ class _CacheIsFull(Exception):
 
 def _filled_cache(backbone: Causal, ids: Tensor) -> DynamicCache:
     """Return the keys and values of `ids`. The last feed-forward block affects neither, so it is skipped."""
-    cache = DynamicCache(config=backbone.model.config)
+    cache: Any = DynamicCache(config=backbone.model.config)
 
     def stop_if_full(*_: Any) -> None:
         if cache.layers[-1].get_seq_length() == ids.shape[1]:
