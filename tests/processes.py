@@ -93,6 +93,8 @@ def _server():
 
 
 def _lead_group(start, cwd, stdout, stderr):
+    # A shell starts a background job, such as these tests, with Ctrl-C ignored, and children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.setsid()
     os.chdir(cwd)
     for descriptor, path in enumerate([os.devnull, stdout, stderr]):
