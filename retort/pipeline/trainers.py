@@ -30,8 +30,10 @@ from retort_core.errors import UserError
 class _ExitOnSigterm(Callback):
     """Makes SIGTERM kill the process during testing. Lightning's handler would leave other ranks waiting."""
 
-    def on_test_start(self, *_: Any, **__: Any) -> None:
+    def on_test_start(self, trainer: Trainer, _: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if trainer.received_sigterm:  # Lightning's handler caught it while the Trainer was starting
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _profiler(settings: TrainerSettings, title: str, folder: RunFolder | None) -> Profiler | None:
