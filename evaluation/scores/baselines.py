@@ -96,7 +96,7 @@ def labelled_replies(
 def copy_replies(
     train_contexts: Sequence[Sequence[str]], train_responses: Sequence[str], contexts: Sequence[Sequence[str]]
 ) -> list[str]:
-    """For each context, return the response of the nearest training context, by TF-IDF of 1- and 2-grams."""
+    """Return the response of each context's nearest training context, by TF-IDF of 1- and 2-grams."""
     if len(train_contexts) != len(train_responses):
         raise ValueError(f"{len(train_contexts)} contexts do not match {len(train_responses)} responses.")
     _require_responses(train_responses)

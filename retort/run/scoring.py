@@ -10,7 +10,6 @@ from functools import reduce
 from pathlib import Path
 from typing import cast
 
-from datamodules.audit.audited import LOST_DATA_NOTE
 from datamodules.settings import SPLIT_TITLES
 from evaluation.counts import count_with_unknown_words, unknown_words_note
 from evaluation.predictions import Prediction
@@ -24,20 +23,19 @@ from evaluation.training_text import TrainingText
 from retort.config.values import Values, merged
 from retort.run.fingerprint import Fingerprint
 from retort.run.folder import SCORES_FORMAT
-from retort.run.origin import PRETRAINING_NOTE
 from retort.run.publishing import StageScores, SystemTaskScores, write_stage_scores
 from retort.run.run import Run
-from retort.run.score_record import MetricDescription, ScoreRecord, ScoreWarning, TaskRecord, short_hash
-from retort.run.system import main_system, uses_run_model
+from retort.run.score_record import MetricDescription, ScoreRecord, TaskRecord, short_hash
+from retort.run.score_warnings import (
+    TUNED_ON_VALIDATION,
+    data_warnings,
+    is_scored_on_tuning_data,
+    repetition_warnings,
+    validation_warnings,
+)
+from retort.run.system import main_system
 from retort_core.errors import UserError
 from retort_core.files import content_hash, write_json
-
-# A system gets a warning if it gives at most 10 distinct replies, or at most 1 per 100 examples.
-_FEW_REPLIES, _FEW_REPLIES_SHARE = 10, 0.01
-_TUNED_ON_VALIDATION = (
-    "Hyperparameters were tuned on these same validation examples, so the scores are optimistic beside those "
-    "of an untuned system."
-)
 
 
 @dataclass(frozen=True)
@@ -132,10 +130,10 @@ def score_run(
             fingerprint=_system_fingerprint(run, system),
             notes=notes,
             warnings=[
-                *_validation_warnings(run, system),
-                *_data_warnings(run, system),
+                *validation_warnings(run, system),
+                *data_warnings(run, system),
                 *(warning for stage_scores in published for warning in stage_scores.warnings.get(system, ())),
-                *_repetition_warnings(predictions[system], run.evaluated_split),
+                *repetition_warnings(predictions[system], run.evaluated_split),
             ],
             cost=_cost(run, system),
             baselines=baselines,
@@ -318,8 +316,8 @@ def _notes(
     # The corpus's notes are left out. They may quote its files, and a score record holds no corpus text.
     notes = [note for note in run.notes if note not in run.record["data"]["notes"]]
     notes += [note for stage_scores in published for note in stage_scores.notes]
-    if tuned := [system for system in records if _is_scored_on_tuning_data(run, system)]:
-        notes.append(f"{', '.join(tuned)}: {_TUNED_ON_VALIDATION}")
+    if tuned := [system for system in records if is_scored_on_tuning_data(run, system)]:
+        notes.append(f"{', '.join(tuned)}: {TUNED_ON_VALIDATION}")
     notes += ungraded_notes(records).values()
     if unknown := summary.get("unknown_words"):
         by_system = ", ".join(f"{count:,} from {system}" for system, count in unknown.items())
@@ -362,42 +360,6 @@ def _system_fingerprint(run: Run, system: str) -> Fingerprint:
     # truncating ("cutting") inputs at fixed lengths. No setting shows that, so the key is added to the
     # fingerprint. Otherwise the run would be pooled with newer runs as another seed.
     return Fingerprint.merged([recorded, Fingerprint.of({"fixed_cuts": True}, ["fixed_cuts"])])
-
-
-def _is_scored_on_tuning_data(run: Run, system: str) -> bool:
-    """Return whether the system is scored on the validation split, which also tuned its kNN or reranker."""
-    is_tuned = any(stage.partition(" ")[0] == "tune" for stage in run.stage_and_needs(f"test {system}"))
-    return is_tuned and run.evaluated_split == "valid"
-
-
-def _validation_warnings(run: Run, system: str) -> list[ScoreWarning]:
-    """Warn that scores on the validation split are optimistic, since choices were made on that split."""
-    if run.evaluated_split != "valid":
-        return []
-    warnings = [ScoreWarning("validation", "These are validation scores, and not test scores.")]
-    if _is_scored_on_tuning_data(run, system):
-        warnings.append(ScoreWarning("tuning", _TUNED_ON_VALIDATION))
-    return warnings
-
-
-def _data_warnings(run: Run, system: str) -> list[ScoreWarning]:
-    """Warn if some of the model's training data was unavailable, and so was not checked for leaks."""
-    notes = run.record["data"]["notes"] if uses_run_model(system) else []
-    return [ScoreWarning("pretraining", note) for note in (PRETRAINING_NOTE, LOST_DATA_NOTE) if note in notes]
-
-
-def _repetition_warnings(predictions: list[Prediction], split: str) -> list[ScoreWarning]:
-    """Warn if a system gives only a few distinct replies, since its scores then vary widely by seed."""
-    warnings = []
-    for task, rows in by_task(predictions).items():
-        distinct = len({row.prediction for row in rows})
-        is_few = distinct <= max(_FEW_REPLIES, _FEW_REPLIES_SHARE * len(rows))
-        # There is no warning if the references themselves are about as repetitive.
-        if is_few and 2 * distinct <= len({row.reference for row in rows}):
-            replies = "the same reply" if distinct == 1 else f"only {distinct:,} distinct replies"
-            text = f"The system gives {replies} to {len(rows):,} {SPLIT_TITLES[split]} examples."
-            warnings.append(ScoreWarning("repetition", text, task))
-    return warnings
 
 
 def _cost(run: Run, system: str) -> dict[str, int | float]:

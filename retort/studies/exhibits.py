@@ -159,7 +159,7 @@ class ExhibitBuilder:
     def _replies_by_task(
         self, exhibit: Exhibit
     ) -> Iterator[tuple[str, Run, list[Prediction], dict[str, list[str]]]]:
-        """For each corpus and task, yield a title, one of the runs, the examples, and each row's replies."""
+        """Yield a title, a run, the examples and each row's replies, for each corpus and task."""
         for (corpus, task), rows in self._first_runs(exhibit).items():
             replies = {}
             for name, run in rows.items():

@@ -40,6 +40,6 @@ def test_pairing_finds_a_gap_that_correlated_seeds_would_hide():
 @pytest.mark.parametrize("correlation", CORRELATIONS)
 @pytest.mark.parametrize("seeds", SEEDS)
 def test_false_stars_and_false_equivalences_are_rare(seeds, correlation):
-    """With 2,000 trials, 6.5% lies three standard errors above the nominal 5%."""
+    """The limit of 6.5% is three standard errors above the nominal 5%, given 2,000 trials."""
     shares = error_rates(Setting(seeds, correlation), trials=2000)
     assert shares["false star"] <= 0.065 and shares["false equivalence"] <= 0.065, shares

@@ -25,7 +25,7 @@ TITLE = "conversations en-en"
 
 @pytest.fixture(autouse=True)
 def _without_syncing(monkeypatch):
-    """These tests save thousands of answers, and would spend most of their time waiting for the disk."""
+    """Skip syncing to disk, which would take most of the time in tests that save thousands of answers."""
     monkeypatch.setattr("os.fsync", lambda _: None)
 
 

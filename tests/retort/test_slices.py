@@ -132,7 +132,7 @@ def test_a_slice_has_the_scores_of_its_replies(runs, lines, key, name, holds):
 
 @pytest.mark.parametrize("metric", ["f1_gain", "bleu2", "dist2"])
 def test_a_slice_of_every_example_has_the_intervals_of_the_whole(lines, metric):
-    """So a slice resamples the same groups of dialogues, and includes the same variance between seeds."""
+    """Equal intervals show that slices use the same resampled dialogues and variance between seeds."""
     whole, part = by_slice(lines, "", metric)[""], by_slice(lines, "topic", metric)["work"]
     for column in ("score", "sd", "low", "high", "gap_low", "gap_high", "p_uncorrected"):
         assert float(part[column]) == pytest.approx(float(whole[column]))
