@@ -12,6 +12,9 @@ from datamodules.audit.terms import terms
 from datamodules.dialogue import Dialogue
 
 PARAPHRASE_COSINE = 0.5
+# The cosine ignores words that the training set lacks, such as new names, up to this share of a dialogue's
+# squared norm. Above it they count, or the few common words that remain would match almost any dialogue.
+_IGNORED_UNKNOWN_SHARE = 0.5
 
 # A query is a held-out dialogue's TF-IDF vector. For speed, the search may skip words that occur in more than
 # _COMMON_DIALOGUES training dialogues, as long as the skipped part of the query has a norm of at most
@@ -71,8 +74,7 @@ def word_vectors(dialogues: Sequence[Dialogue]) -> sparse.csr_array:
 def _word_weights(train: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
     """Return each word's document frequency and IDF weight."""
     frequency = np.bincount(train.indices, minlength=train.shape[1])
-    # This is scikit-learn's smoothed IDF. A word that is not in the training data has weight 0.
-    weights = np.where(frequency > 0, 1 + np.log((1 + train.shape[0]) / (1 + frequency)), 0)
+    weights = 1 + np.log((1 + train.shape[0]) / (1 + frequency))  # scikit-learn's smoothed IDF
     return frequency, weights.astype(np.float32)
 
 
@@ -112,6 +114,7 @@ def _matches(
     (frequency, weights), queries = _word_weights(train), queries.copy()
     for counts in (train, queries):
         _weigh(counts, weights)
+    _drop_unknown_words(queries, frequency > 0)
     train = train[first:] if first else train
 
     # A word's level says how common it is: 0 up to _COMMON_DIALOGUES dialogues, and 2 more for each doubling
@@ -132,6 +135,15 @@ def _matches(
             cosines[near] = train[candidates[near]] @ vector
             vector[queries.indices[words]] = 0
         yield candidates + first, cosines
+
+
+def _drop_unknown_words(queries: sparse.csr_array, is_known: np.ndarray) -> None:
+    """Remove unknown words from unit vectors, in place. Renormalise each vector that is mostly known."""
+    queries.data *= is_known[queries.indices]
+    queries.eliminate_zeros()
+    known_shares = queries.power(2).sum(axis=1)
+    norms = np.where(known_shares >= 1 - _IGNORED_UNKNOWN_SHARE, np.sqrt(known_shares), 1)
+    queries.data /= norms.repeat(np.diff(queries.indptr))
 
 
 def _norms_from_each_level(vectors: sparse.csr_array, levels: np.ndarray) -> np.ndarray:
@@ -160,6 +172,5 @@ def _weigh(counts: sparse.csr_array, weights: np.ndarray) -> None:
     np.log(counts.data, out=counts.data)
     counts.data += 1
     counts.data *= weights[counts.indices]
-    counts.eliminate_zeros()
     squares = sparse.csr_array((counts.data**2, counts.indices, counts.indptr), counts.shape)
     counts.data /= np.sqrt(squares.sum(axis=1)).repeat(np.diff(counts.indptr))

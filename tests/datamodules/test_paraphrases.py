@@ -44,6 +44,20 @@ def test_the_cosines_are_scikit_learns():
     assert [own.closest for own in found] == [*cosines.argmax(axis=0)[:-1], None]
 
 
+def test_one_shared_word_is_no_paraphrase_of_a_tiny_training_set():
+    known = dialogue("The gate squeaks.", "Again?", "Yes.", "Oil the hinge.")
+    assert subset_of([known], dialogue("Is the oven on?", "Since noon.")) == "novel"
+    assert subset_of([known], dialogue("Squeaks the gate, Tom?", "Yes, again.", "The hinge: oil!")) == "clean"
+
+
+def test_unknown_words_count_in_the_cosine_once_they_are_most_of_a_dialogue():
+    train, held_out = ["a b c", "a d"], ["a b x y z", "c d x y y"]
+    vectorizer = TfidfVectorizer(analyzer=str.split, sublinear_tf=True, vocabulary=list("abcdxyz"))
+    cosines = (vectorizer.fit_transform(train) @ vectorizer.transform(held_out).T).toarray().max(axis=0)
+    found = find_paraphrases(list(map(dialogue, train)), list(map(dialogue, held_out)))
+    assert [similarity.cosine for similarity in found] == pytest.approx(cosines, abs=1e-5)
+
+
 def test_a_large_corpus_loses_no_paraphrase_that_is_made_of_common_words():
     random = np.random.default_rng(0)
     words = random.zipf(1.2, (21_300, 10)) % 400
