@@ -1,0 +1,1 @@
+"""Whole conversations that a system held with itself or with a partner, and their scores."""
