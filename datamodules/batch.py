@@ -194,6 +194,11 @@ class Batch:
         dialogue: The past and the future in one sequence. It is set only with `Views.dialogue`.
         future: The utterances after the response, as a source. Unlike `backward` and `dialogue`, this field
             leaves out the response. It is set only with `Views.future`.
+        rejected: The same source and prefix as `forward`, with the rejected reply as the target. The target
+            of `forward` is then the chosen reply. It is set only with `Views.rejected`.
+        pair_weight: 1 / the number of preference pairs in the whole optimiser step, over all devices.
+        pair_width: For a causal model, the most tokens that a row needs if the model reads its source and
+            prefix once, followed by both replies. The last token of a reply is predicted but not read.
     """
 
     rows: np.ndarray
@@ -204,6 +209,22 @@ class Batch:
     number: int = 0  # the batch's index in a pass over the split, counted across all devices
     filler: bool = False  # a dummy batch, which keeps a device without examples in sync with the others
     future: Padded | None = None
+    rejected: Direction | None = None
+    pair_weight: float = 0
+    pair_width: int = 0
+
+    def pair_mean(self, per_pair: Tensor) -> Tensor:
+        """Return this batch's share of the mean over the optimiser step's preference pairs.
+
+        Every pair has the same weight, in any number of passes and on any number of devices.
+
+        Args:
+            per_pair: (rows,).
+
+        Returns:
+            A scalar.
+        """
+        return per_pair.sum() * self.pair_weight
 
 
 @dataclass

@@ -1,8 +1,9 @@
 """The LightningDataModule, and its data loaders for training and for evaluation."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -24,6 +25,8 @@ from datamodules.tokens.limits import fit_limits
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.errors import UserError
 from retort_core.lightning_internals import batches_begun_in_epoch
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -166,10 +169,9 @@ class DialogueData(LightningDataModule):
         samples = self.validation_samples(self.evaluation_settings.validation_examples)
         if not spec.validates_by_loss:
             return self.batches("valid", np.union1d(samples["all"], samples[self.validation_subset]))
-        rows = samples[self.validation_subset]
-        split = self.encoded("valid").viewed(spec.views)
-        batches = self._batches_by_length(split, rows, partial(split.sequences, training=True))
-        return SplitLoader(self, "valid", split, batches, with_views=True)
+        if spec.views.rejected:
+            return self.pairs("valid", self.pair_rows("valid", self.validation_subset))
+        return self._batches_with_views("valid", samples[self.validation_subset], spec.views)
 
     def test_dataloader(self) -> "SplitLoader":
         return self.contexts("test")
@@ -200,6 +202,37 @@ class DialogueData(LightningDataModule):
         for chosen in _by_task(split, rows):
             batches += sorted_batches(chosen, split.lengths()[:, :1], *limits, split.source_groups(chosen))
         return SplitLoader(self, name, split, batches)
+
+    def pair_rows(self, split: str, subset: str = "all") -> np.ndarray:
+        """Return the rows of the usable preference pairs of `train`, `valid` or `test`. There may be none.
+
+        The rows are examples of the split that `divided.split_of_pairs` names.
+        """
+        name = self.divided.split_of_pairs(split)
+        rows = self.encoded(name).rejected.rows
+        return rows[self.divided.in_subset(name, subset)[rows]]
+
+    def pairs(self, split: str, rows: np.ndarray | None = None) -> "SplitLoader":
+        """Batch the pairs of `pair_rows(split)`, or only those in `rows`, with `Batch.rejected` set."""
+        pair_rows = self.pair_rows(split)
+        rows = pair_rows if rows is None else np.intersect1d(pair_rows, rows)
+        views = replace(self.batch_spec.views, rejected=True)
+        return self._batches_with_views(self.divided.split_of_pairs(split), rows, views)
+
+    def require_pairs(self) -> None:
+        """Raise a UserError unless there are preference pairs to train on."""
+        rejected = self.encoded(self.divided.split_of_pairs("train")).rejected
+        if not rejected.targets:
+            raise UserError(
+                "This method trains on pairs of a chosen and a rejected reply, but the training data has no "
+                f"usable pair. {rejected.left_out} Set data.preferences to a file with the fields prompt, "
+                "chosen and rejected. `retort pairs RUN` makes such a file."
+            )
+
+    def _batches_with_views(self, name: str, rows: np.ndarray, views: Views) -> "SplitLoader":
+        split = self.encoded(name).viewed(views)
+        batches = self._batches_by_length(split, rows, partial(split.sequences, training=True))
+        return SplitLoader(self, name, split, batches, with_views=True)
 
     def _batches_by_length(
         self,
@@ -273,7 +306,7 @@ class SplitLoader:
         # A device without batches gets one dummy batch. Otherwise Lightning would skip that device's hooks,
         # and the other devices would wait for it forever.
         rank, ranks = rank_and_world_size()
-        return max(1, len(self.batches[rank::ranks]))
+        return max(1, len(self.batches[rank::ranks])) if len(self.split.usable_rows()) else 0
 
     def __iter__(self) -> Iterator[Batch]:
         return built_ahead(self.share(*rank_and_world_size()), self.data.batch_spec.device)
@@ -281,7 +314,10 @@ class SplitLoader:
     def share(self, rank: int, ranks: int) -> Iterator[Batch]:
         """Yield this rank's batches, or one dummy batch if it has none."""
         rank_batches = list(enumerate(self.batches))[rank::ranks]
-        for number, rows in rank_batches or [(0, np.zeros(1, np.int64))]:
+        dummy_rows = self.split.usable_rows()[:1]
+        if not len(dummy_rows):  # a split without pairs gives no batch on any device
+            return
+        for number, rows in rank_batches or [(0, dummy_rows)]:
             no_label_dropout = np.zeros((len(rows), len(self.split.layout.labels)), bool)
             batch = (
                 self.split.training_batch(rows, no_label_dropout)
@@ -297,8 +333,14 @@ class TrainingSteps:
 
     def __init__(self, data: DialogueData, spec: BatchSpec) -> None:
         self.data, self.costs, self.device = data, spec.costs, spec.device
-        self.split = data.encoded("train").viewed(spec.views)
-        self.sequences = self.split.sequences(np.arange(len(self.split.examples)), training=True)
+        self.split = data.encoded(data.divided.split_of_pairs("train")).viewed(spec.views)
+        rows = self.split.usable_rows()
+        if spec.views.rejected:
+            data.require_pairs()
+            if len(rows) < len(self.split.examples):
+                used = f"{len(rows):,} of {len(self.split.examples):,}"
+                log.warning("Training on %s examples. %s", used, self.split.rejected.left_out)
+        self.sequences = self.split.sequences(rows, training=True)
         self.lengths = self.sequences.lengths
         settings = data.settings
         self.sampler = StepSampler(self.lengths[:, 0], settings.batch_size, settings.batch_tokens, data.seed)
@@ -328,22 +370,30 @@ class TrainingSteps:
         token_budget = self.costs.tokens(settings.device_tokens)
         token_budget = min(token_budget, self.costs.enough_tokens or token_budget)
         label_kinds = len(split.layout.labels)
-        hidden = hidden_labels(
-            len(split.examples), label_kinds, settings.label_dropout, self.data.seed, number
-        )
+        # A preference loss compares with a reference model's values, which are computed once for each input.
+        label_dropout = 0 if split.views.rejected else settings.label_dropout
+        hidden = hidden_labels(len(split.examples), label_kinds, label_dropout, self.data.seed, number)
         for position, step in enumerate(self.sampler.epoch(number)[start:], start=start + 1):
             rank_batches = share_out(step, lengths, rank, ranks, token_budget, self.costs)
             chosen = map(self.sequences.rows, rank_batches or [step[:1]])
             batches = [split.training_batch(rows, hidden[rows]) for rows in chosen]
-            # A token's weight is 1 / the step's target tokens on all devices, or 0 in a dummy batch. Column 1
-            # of `lengths` counts the target tokens, and column 3 those of the backward direction.
-            weights = bool(rank_batches) / lengths[step].sum(axis=0)
-            for batch in batches:
-                batch.filler = not rank_batches
-                batch.forward.token_weight = float(weights[1])
-                if batch.backward is not None:
-                    batch.backward.token_weight = float(weights[3])
+            self._set_weights(batches, step, is_filler=not rank_batches)
             yield Step(batches, number + position / len(self))
+
+    def _set_weights(self, batches: list[Batch], step: np.ndarray, is_filler: bool) -> None:
+        """Weigh each token or pair by 1 / the step's total on all devices, or by 0 in a dummy batch."""
+        # Column 1 of `lengths` counts the tokens of the responses and of any rejected replies. Column 3
+        # counts the target tokens of the backward direction.
+        totals, share, rejected_tokens = self.lengths[step].sum(axis=0).tolist(), 0 if is_filler else 1, 0
+        if self.split.views.rejected:
+            rejected_tokens = int(self.split.rejected.lengths(self.sequences.rows(step)).sum())
+        for batch in batches:
+            batch.filler = is_filler
+            batch.forward.token_weight = share / (totals[1] - rejected_tokens)
+            if batch.backward is not None:
+                batch.backward.token_weight = share / totals[3]
+            if batch.rejected is not None:
+                batch.rejected.token_weight, batch.pair_weight = share / rejected_tokens, share / len(step)
 
 
 def built_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:

@@ -6,6 +6,8 @@ from pathlib import Path
 from retort_core.errors import UserError
 
 SPLITS = ("train", "valid", "test")
+# `data.preferences` adds two splits of preference pairs to a corpus, for training and for validation.
+PAIR_SPLITS = {"train": "train_pairs", "valid": "valid_pairs"}
 
 TOPICS = (
     "ordinary_life",
@@ -47,6 +49,8 @@ class Dialogue:
             another corpus, Retort sets it so that the training and validation dialogues keep their rule.
         group: A key that related dialogues share, such as the id of the conversation that they came from.
             Retort keeps a group in one split, and bootstrap tests resample it as one unit.
+        rejected: A worse reply than the last utterance, for preference training. Give one text, or a dict
+            with a text for each language. Several pairs for one context are several dialogues.
     """
 
     utterances: dict[str, tuple[str, ...]]
@@ -60,6 +64,7 @@ class Dialogue:
     added: bool | None = None
     turns: str | None = None
     group: str | None = None
+    rejected: str | dict[str, str] | None = None
 
     def __post_init__(self) -> None:
         if self.roles is not None and len(self.roles) != len(self):
@@ -82,6 +87,10 @@ class Dialogue:
         if self.grounding is None or index:
             return self.utterances[language][index - self.grounded]
         return self.grounding if isinstance(self.grounding, str) else self.grounding[language]
+
+    def rejected_text(self, language: str) -> str | None:
+        """Return the rejected reply in this language, or None if there is none."""
+        return self.rejected.get(language) if isinstance(self.rejected, dict) else self.rejected
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.audit.audited import AuditedCorpus
-from datamodules.dialogue import LABELS, Dialogue
+from datamodules.dialogue import LABELS, PAIR_SPLITS, Dialogue
 from datamodules.settings import DataSettings, Task
 from retort_core.errors import UserError
 
@@ -62,6 +62,7 @@ def backwards(dialogue: Dialogue) -> Dialogue:
         response_turns=None,
         roles=None,
         grounding=None,
+        rejected=None,
     )
 
 
@@ -155,6 +156,12 @@ class Examples:
 
     def response(self, row: int) -> str:
         return self.dialogue_of(row).text(self.task_of(row).response, self.turn[row])
+
+    def rejected(self, row: int) -> str | None:
+        """Return the reply that was rejected in favour of the response, or None if there is none."""
+        dialogue = self.dialogue_of(row)
+        is_last_utterance = self.turn[row] == dialogue.grounded + len(dialogue) - 1
+        return dialogue.rejected_text(self.task_of(row).response) if is_last_utterance else None
 
     def labels(self, row: int) -> dict[str, int | None]:
         """Return the response's labels by kind."""
@@ -255,6 +262,13 @@ class DividedCorpus:
         self.corpus = corpus.with_valid_as_test() if settings.evaluate_on == "valid" else corpus
         self.settings = settings
         self.examples = cut_splits(corpus.splits, settings)
+
+    def split_of_pairs(self, split: str) -> str:
+        """Return the name of the split that holds the preference pairs of `train`, `valid` or `test`.
+
+        The pairs of `data.preferences` have their own splits. Otherwise, each split holds its own pairs.
+        """
+        return PAIR_SPLITS[split] if PAIR_SPLITS.get(split) in self.examples else split
 
     def in_subset(self, split: str, subset: str) -> np.ndarray:
         """Return whether each example of the split is in the subset."""

@@ -69,6 +69,7 @@ def _dialogue_with_exemplars(
         emotions=emotions,
         roles=(*_ROLES * len(exemplars), *past, *future),
         response_turns=None,
+        rejected=examples.rejected(row),
     )
 
 

@@ -162,9 +162,13 @@ class Views:
         length_ratio: If set, the past or the future is trimmed in training, to leave about this many past
             utterances per future utterance.
         future: Adds `Batch.future`: the utterances after the response, in their order.
+        rejected: Adds `Batch.rejected`, for preference training. The method then trains only on pairs: the
+            examples that have a rejected reply. `data.label_dropout` is not applied, so an example's input is
+            the same in every epoch.
     """
 
     backward: bool = False
     dialogue: bool = False
     length_ratio: float | None = None
     future: bool = False
+    rejected: bool = False

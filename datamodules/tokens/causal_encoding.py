@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from datamodules.batch import Direction, Padded, SharedPrefixInput
+from datamodules.batch import Batch, Direction, Padded, SharedPrefixInput
 from datamodules.batching import holders
 from datamodules.examples import Examples, chat_roles
 from datamodules.settings import DataSettings, Views
@@ -56,7 +56,7 @@ class CausalSplit(EncodedSplit, ABC):
 
     def _sequence_numbers(self, rows: np.ndarray, first: np.ndarray) -> np.ndarray:
         """Return, for each example, the number of the sequence that contains it."""
-        if self.labelled or self.layout.language_tags:
+        if self.labelled or self.layout.language_tags or self.views.rejected:
             return np.arange(len(rows))
         keys = np.stack(self._sharing_keys(rows, first), axis=1)
         return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
@@ -91,6 +91,17 @@ class CausalSplit(EncodedSplit, ABC):
         numbers = self._sequence_numbers(rows, first)
         direction.packed = SharedPrefixInput.of(sequences, list(map(len, targets)), numbers, self.layout.pad)
         return direction
+
+    def _add_rejected(self, batch: Batch) -> None:
+        super()._add_rejected(batch)
+        chosen, rejected = batch.forward, batch.rejected
+        assert rejected is not None
+        parts = zip(rejected.source.rows(), rejected.prefix.tolist(), rejected.target.rows(), strict=True)
+        sequences = [np.array(source + prefix + target[:-1]) for source, prefix, target in parts]
+        rejected.packed = SharedPrefixInput.of(
+            sequences, rejected.target.lengths.tolist(), np.arange(len(sequences)), self.layout.pad
+        )
+        batch.pair_width = int((chosen.target.lengths.numpy() - 1 + list(map(len, sequences))).max())
 
     def source_groups(self, rows: np.ndarray) -> np.ndarray:
         return holders([self._prompt(row, self.first)[0][:-1] for row in rows])
@@ -156,7 +167,7 @@ class TemplateSplit(CausalSplit):
     """
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
-        self.tokenizer, self.template = tokenizer, tokenizer.template
+        self.template = tokenizer.template
         super().__init__(examples, tokenizer, settings)
         self._contents: dict[tuple[str, int, int], str] = {}
         self._prompts = self._ratio_prompts = self._encode_prompts(self.first)

@@ -2,12 +2,14 @@
 
 An example is a dialogue that is cut before a response, and a row is an example's index. The past is the
 context before the response. The future is the response and the utterances after it. Grounding is text that
-the model reads before the utterances, such as a persona or a document. Views are the extra inputs, built from
-the future, that some training methods need.
+the model reads before the utterances, such as a persona or a document. Views are the extra inputs that some
+training methods need, such as the future. A pair is an example that has a rejected reply beside its response.
 """
 
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -56,6 +58,41 @@ class Utterances(NamedTuple):
 
     def span(self, first: int, end: int) -> np.ndarray:
         return self.tokens[self.starts[first] : self.starts[end]]
+
+    def target(self, number: int, always_eos: bool) -> np.ndarray:
+        """Return an utterance as a target. If truncated, omit the EOS, which would teach early stops."""
+        tokens = self.span(number, number + 1)
+        if number not in self.displaced or always_eos:
+            return tokens
+        return np.append(tokens[:-1], self.displaced[number])
+
+
+class RejectedReplies(NamedTuple):
+    """A split's rejected replies, and the numbers of examples that are no usable pairs."""
+
+    targets: dict[int, np.ndarray]  # each usable pair's rejected reply, by row
+    missing: int  # examples without a rejected reply
+    empty: int  # pairs in which a reply has no tokens
+    equal: int  # pairs whose two replies have the same tokens after truncation
+
+    @property
+    def left_out(self) -> str:
+        """A sentence that counts the examples that are no usable pairs."""
+        counts = {
+            "without a rejected reply": self.missing,
+            "with an empty reply": self.empty,
+            "whose replies are equal, or equal once truncated to data.utterance_tokens": self.equal,
+        }
+        parts = [f"{count:,} {reason}" for reason, count in counts.items() if count]
+        return f"Left out: {'; '.join(parts)}."
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.array(sorted(self.targets), np.int64)
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """Return the number of tokens in each row's rejected reply, or 0 if the row is no usable pair."""
+        return np.array([len(self.targets.get(row, ())) for row in rows.tolist()], np.int32)
 
 
 def all_texts(dialogues: Sequence[Dialogue], language: str) -> Iterator[str]:
@@ -107,7 +144,12 @@ class EncodedSplit:
     """
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
-        self.examples, self.layout, self.views = examples, tokenizer.layout, Views()
+        self.examples, self.tokenizer, self.layout, self.views = (
+            examples,
+            tokenizer,
+            tokenizer.layout,
+            Views(),
+        )
         self.settings, self.limits = settings, settings.limits(self.layout.limits)
         self.labelled, limits = settings.labels and bool(self.layout.labels), self.limits
         self.text = {
@@ -157,12 +199,27 @@ class EncodedSplit:
         return is_truncated
 
     def _target(self, language: str, number: int) -> np.ndarray:
-        """Return an utterance as a target. If truncated, omit the EOS, which would teach early stops."""
-        text = self.text[language]
-        tokens = text.span(number, number + 1)
-        if number not in text.displaced or self.layout.legacy_truncation:
-            return tokens
-        return np.append(tokens[:-1], text.displaced[number])
+        return self.text[language].target(number, self.layout.legacy_truncation)
+
+    @cached_property
+    def rejected(self) -> RejectedReplies:
+        """The rejected replies. They are encoded and truncated in the same way as the responses."""
+        targets, empty, equal = dict[int, np.ndarray](), 0, 0
+        for task, rows in self.examples.rows_by_task().items():
+            language = task.response
+            texts = {row: text for row in rows.tolist() if (text := self.examples.rejected(row)) is not None}
+            as_dialogue = Dialogue({language: tuple(texts.values())})
+            encoded = Utterances.encode([as_dialogue], language, self.tokenizer, self.limits.utterance)
+            for number, row in enumerate(texts):
+                chosen = self._target(language, self.response[row])
+                rejected = encoded.target(number, self.layout.legacy_truncation)
+                if min(len(chosen), len(rejected)) == 1:  # only EOS
+                    empty += 1
+                elif np.array_equal(chosen, rejected):
+                    equal += 1
+                else:
+                    targets[row] = rejected
+        return RejectedReplies(targets, len(self.examples) - len(targets) - empty - equal, empty, equal)
 
     def _token_overheads(self) -> tuple[int, int]:
         """Return the most extra tokens per source (`source_overhead`) and per turn (`turn_overhead`)."""
@@ -172,6 +229,10 @@ class EncodedSplit:
         """Return the grounding's pinned tokens, which end with EOS like any utterance."""
         tokens = self.text[self.examples.task_of(row).context].span(self.opening[row], self.opening[row] + 1)
         return np.append(tokens[: self.pinned[row] - 1], tokens[-1]) if self.pinned[row] else tokens[:0]
+
+    def usable_rows(self) -> np.ndarray:
+        """Return the rows that a training batch may hold: only the pairs with `Views.rejected`, else all."""
+        return self.rejected.rows if self.views.rejected else np.arange(len(self.examples))
 
     def sequences(self, rows: np.ndarray, *, training: bool = False) -> BatchingUnits:
         return BatchingUnits(self.lengths(training=training)[rows], rows)
@@ -187,6 +248,8 @@ class EncodedSplit:
         """Return a shallow copy of this split whose training batches include `views`."""
         split = copy.copy(self)
         split.views = views
+        if views.rejected:
+            split.rejected = self.rejected  # so that all copies share one encoding
         split.ratio_first, split.ratio_end = self._within_ratio(views.length_ratio)
         return split
 
@@ -207,7 +270,10 @@ class EncodedSplit:
         return counts
 
     def lengths(self, *, training: bool = False) -> np.ndarray:
-        """Return each example's token counts. The columns are the source, the response and any views."""
+        """Return each example's token counts. The columns are the source, the response and any views.
+
+        With `Views.rejected`, the response's column counts both replies.
+        """
         first = self.ratio_first if training else self.first
         frames = (self.source_overhead + self.turn_overhead * (self.response - first) + self.pinned).astype(
             np.int32
@@ -216,6 +282,8 @@ class EncodedSplit:
             self._tokens_between(first, self.response, of_past=True) + frames,
             self._tokens_between(self.response, self.response + 1, of_past=False),
         ]
+        if training and self.views.rejected:
+            columns[1] += self.rejected.lengths(np.arange(len(self.examples)))
         if training and self.views.backward:
             columns += [
                 self._tokens_between(self.response, self.ratio_end, of_past=False) + self.future_overhead,
@@ -234,7 +302,7 @@ class EncodedSplit:
     def training_batch(self, rows: np.ndarray, hidden_labels: np.ndarray) -> Batch:
         """Return a batch with every view that the method needs. `hidden_labels` is (rows, label kinds)."""
         heads = [self._head(row, hidden) for row, hidden in zip(rows, hidden_labels, strict=True)]
-        return Batch(
+        batch = Batch(
             rows,
             self._language(rows),
             self._forward(rows, self.ratio_first, heads),
@@ -242,6 +310,14 @@ class EncodedSplit:
             self._whole_dialogue(rows, heads) if self.views.dialogue else None,
             future=self._future(rows) if self.views.future else None,
         )
+        if self.views.rejected:
+            self._add_rejected(batch)
+        return batch
+
+    def _add_rejected(self, batch: Batch) -> None:
+        target = Padded.of([self.rejected.targets[row] for row in batch.rows], self.layout.pad)
+        batch.rejected = replace(batch.forward, target=target, token_weight=1 / target.count)
+        batch.pair_weight = 1 / len(batch.rows)
 
     def _language(self, rows: np.ndarray) -> str | None:
         languages = {self.examples.task_of(row).response for row in rows}
