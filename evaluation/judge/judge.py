@@ -4,7 +4,9 @@ The score comes from a trained network's logit. A judge that has a frozen langua
 likelihood gain, which is how much the context raises the reply's log-likelihood, and penalises repetition.
 """
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,16 @@ from evaluation.judge.likelihood import LikelihoodGain
 from evaluation.judge.network import Contexts, Network
 from evaluation.judge.wording import normalised_text, repetition
 from retort_core.errors import UserError
-from retort_core.files import read_versioned_json, remove, staging_folder, weights_hash, write_json
+from retort_core.files import (
+    cache_folder,
+    read_json,
+    read_versioned_json,
+    remove,
+    staging_folder,
+    text_hash,
+    weights_hash,
+    write_json,
+)
 
 FORMAT = 3  # the version of a saved judge's folder
 RECORD, ENCODER, HEAD, LANGUAGE_MODEL = "judge.json", "encoder", "head.safetensors", "language_model"
@@ -37,6 +48,7 @@ _REPETITION_WEIGHT = 6
 class Judge:
     network: Network
     gain: LikelihoodGain | None
+    fingerprint: str | None = None  # a hash of the weights, if the judge was opened from a folder
     # Each text's embedding. It is cached, since the replies of several models are scored on the same
     # contexts.
     _vectors: dict[str, Tensor] = field(default_factory=dict)
@@ -46,6 +58,21 @@ class Judge:
         if self.gain:
             self.gain.model.to(device)
         return self
+
+    def cached_scores(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:
+        """Return `scores`, from Retort's cache if this saved judge has scored the same list before.
+
+        Every run of a study has the same baselines, which would otherwise take most of the judge's time.
+        """
+        assert self.fingerprint is not None
+        key = text_hash(json.dumps([FORMAT, self.fingerprint, contexts, replies]))
+        path = cache_folder() / "judge" / f"{key}.json"
+        with suppress(UserError):
+            return read_json(path)
+        scores = self.scores(contexts, replies)
+        with suppress(UserError):  # a read-only cache must not lose the scores
+            write_json(path, scores, indent=None)
+        return scores
 
     def scores(self, contexts: Sequence[Sequence[str]], replies: Sequence[str]) -> list[float]:
         """Return each reply's coherence with its context, from 0 to 100."""
@@ -108,4 +135,5 @@ class Judge:
         gain = (
             LikelihoodGain(str(folder.absolute() / LANGUAGE_MODEL)) if record.get("language_model") else None
         )
-        return cls(network.eval(), gain), record | {"fingerprint": weights_hash(folder)}
+        fingerprint = weights_hash(folder)
+        return cls(network.eval(), gain, fingerprint), record | {"fingerprint": fingerprint}

@@ -86,6 +86,23 @@ def test_a_trained_judge_prefers_the_references_and_scores_each_reply_by_itself(
     assert metric.values(Replies([replace(rows[0], prediction=" ")])) == [0]
 
 
+def test_a_judge_scores_the_same_replies_only_once(coherence, tmp_path, monkeypatch):
+    folder, contexts = Path(coherence[1].partition("=")[2]), [["Is it raining?"], ["Hello."]]
+    monkeypatch.setenv("RETORT_CACHE", str(tmp_path))
+    first, passes = Judge.open(folder)[0], []
+    expected = first.cached_scores(contexts, ["Yes.", "Hello."])
+    again = Judge.open(folder)[0]
+    again.network.encoder.register_forward_hook(lambda *_: passes.append(1))
+    assert again.cached_scores(contexts, ["Yes.", "Hello."]) == expected and not passes
+    assert again.cached_scores(contexts, ["Hello.", "Yes."]) != expected and passes
+
+    other = Judge.open(Path(__file__).parent / "format_4" / "judge")[0]
+    assert other.cached_scores(contexts, ["Yes.", "Hello."]) != expected
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RETORT_CACHE", str(tmp_path / "file"))
+    assert again.cached_scores(contexts, ["Yes.", "Hello."]) == pytest.approx(expected, abs=1e-3)
+
+
 def test_a_judge_that_is_stopped_twice_resumes_to_the_unbroken_one(
     encoder, causal_folders, tmp_path, monkeypatch
 ):
