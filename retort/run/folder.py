@@ -90,6 +90,11 @@ class RunFolder:
         return self.path / ".lock"
 
     @property
+    def study_stamp(self) -> Path:
+        """The file that a study adds to its runs. It holds the expected fingerprint and the row's name."""
+        return self.path / "study.json"
+
+    @property
     def failure(self) -> Path:
         """A marker file that exists while a process other than rank 0 reports a UserError."""
         return self.logs / ".failure"
