@@ -32,7 +32,7 @@ _CSV_HEADER = (
 
 @dataclass(frozen=True)
 class TerminalTable:
-    """A grid for the terminal. Columns that do not fit in its width are printed in another table below."""
+    """A grid for the terminal. Columns that do not fit in its width continue below, under the same title."""
 
     grid: Grid
 
@@ -45,7 +45,10 @@ class TerminalTable:
             if self.grid.is_numeric and parts[-1] and width > options.max_width:
                 parts.append([])
             parts[-1].append(column)
-        yield from (_table(self.grid.with_columns(part)) for part in parts)
+        yield _table(self.grid.with_columns(parts[0]))
+        for part in parts[1:]:
+            yield ""
+            yield _table(replace(self.grid.with_columns(part), title=""))
 
 
 def _table(grid: Grid) -> Table:

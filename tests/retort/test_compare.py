@@ -4,9 +4,12 @@ from statistics import fmean, stdev
 
 import pytest
 from rich.cells import cell_len
+from rich.console import Console
 
 from evaluation.predictions import read_predictions, write_predictions
 from retort.commands.compare import compare
+from retort.reports.formats import TerminalTable
+from retort.reports.layout import Grid, Line
 from retort.reports.runs import open_results
 from retort.run.folder import RunFolder
 from retort_core.errors import UserError
@@ -248,6 +251,13 @@ def test_the_terminal_table_fits_80_columns_whole(tmp_path):
     assert max(map(cell_len, text.splitlines())) <= 80
     assert "…" not in text
     assert f"{stored(runs[1], 'knn', 'clean', 'f1_word'):.2f}" in text
+
+
+def test_a_terminal_table_that_continues_below_has_its_title_once(capsys):
+    columns = [f"column{number}" for number in range(9)]
+    Console(width=50).print(TerminalTable(Grid("A title", ["System", *columns], [Line(["a", *"123456789"])])))
+    text = capsys.readouterr().out
+    assert text.count("A title") == 1 < text.count("System") and all(name in text for name in columns)
 
 
 @pytest.mark.parametrize(
