@@ -55,15 +55,20 @@ def claimed(job: Job) -> Iterator[RunFolder]:
 
 
 def locked(folder: RunFolder) -> AbstractContextManager[object]:
+    return acquire_lock(folder.lock, holder="job")
+
+
+def acquire_lock(lock: Path, holder: str) -> AbstractContextManager[object]:
+    """Lock a folder by its file `lock`. `holder` is the error message's word for another process."""
     try:
-        return FileLock(folder.lock, timeout=0).acquire()
+        return FileLock(lock, timeout=0).acquire()
     except Timeout as error:
-        # On a file system without flock, the lock is the file itself, and it outlives a killed job.
+        # On a file system without flock, the lock is the file itself, and it outlives a killed process.
         raise UserError(
-            f"Another job is running in {folder.path}. If that job was killed, delete {folder.lock}."
+            f"Another {holder} is running in {lock.parent}. If that {holder} was killed, delete {lock}."
         ) from error
     except OSError as error:
-        raise UserError(f"Cannot write in {folder.path}: {error.strerror}.") from error
+        raise UserError(f"Cannot write in {lock.parent}: {error.strerror}.") from error
 
 
 def make_folder(values: Values) -> Path:

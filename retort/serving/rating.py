@@ -7,16 +7,17 @@ answers with a `RaterView`, which names no system, or with an error whose text i
 import asyncio
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from glob import glob
 from pathlib import Path
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, HTTPException
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, StringConstraints
 
 from evaluation.ratings.collection import MAX_MESSAGE_CHARACTERS, Collection, Position, RaterView, Refused
 from evaluation.ratings.live_folder import Grade, LiveFolder, Message, Setup
+from retort.launch.locking import acquire_lock
 from retort.pipeline.stages.test import SystemStage
 from retort.run.fingerprint import Fingerprint
 from retort.serving.engine import Engine
@@ -148,18 +149,10 @@ def _fingerprint(model: ServedModel) -> Fingerprint:
 def opened_collection(path: Path, setup: Setup, min_replies: int) -> Iterator[Collection]:
     """Start a rating in a new folder or continue the one in it, and lock the folder against other servers."""
     folder = LiveFolder(path)
-    with ExitStack() as stack:
-        try:
-            if not folder.setup_file.exists() and any(path.glob("[!.]*")):
-                raise UserError(f"{path} holds other files. Choose a new folder for --rate.")
-            path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder.lock, timeout=0))
-        except Timeout as error:
-            raise UserError(
-                f"Another server is collecting ratings in {path}. If it was killed, delete {folder.lock}."
-            ) from error
-        except OSError as error:
-            raise UserError(f"Cannot write in {path}: {error.strerror}.") from error
+    names = glob("*", root_dir=path)  # noqa: PTH207 (`Path.glob` raises an OSError for an invalid path)
+    if names and folder.setup_file.name not in names:
+        raise UserError(f"{path} holds other files. Choose a new folder for --rate.")
+    with acquire_lock(folder.lock, holder="server"):
         if not folder.setup_file.exists():
             folder.write_setup(setup)
         elif changes := list(_changes(folder.read_setup(), setup)):
