@@ -205,6 +205,23 @@ def test_a_model_that_never_replies_costs_three_calls(run, server):
     assert len(server.requests) == 3
 
 
+def test_a_fallback_reply_covers_refused_trial_calls_but_not_a_silent_server(
+    server, tmp_path, without_report
+):
+    server.answer = echo
+    run = api_run(server.url, tmp_path / "run", "model.fallback_reply=Sorry.")
+    trained, chats = TrainedRun(run.path), [[f"n{number}"] for number in range(60)]
+    server.answer = lambda request: (
+        failure(400, "Filtered") if "0'" in str(request["messages"]) else echo(request)
+    )
+    assert trained.reply(chats) == [f"N{number}" if number % 10 else "Sorry." for number in range(60)]
+    server.answer = lambda _: failure(400, "No such role")
+    server.requests.clear()
+    with pytest.raises(UserError, match=r"gave no reply.*No such role"):
+        trained.reply([["Other", *chat] for chat in chats])
+    assert len(server.requests) == 20
+
+
 def test_a_killed_run_repeats_no_answered_call(server, tmp_path, without_report):
     answered, is_stuck, is_killed = [], threading.Event(), threading.Event()
 

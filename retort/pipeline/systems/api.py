@@ -28,6 +28,9 @@ from retort_core.files import cache_folder, text_hash
 log = logging.getLogger(__name__)
 
 _TRIAL_CALLS = 3  # calls that are made first, to find a mistake in the settings before the rest are paid for
+# With `fallback_reply`, some refusals are expected. Even if half of all contexts are refused, this many
+# refusals in a row are no accident.
+_TRIAL_CALLS_WITH_FALLBACK = 20
 _LANGUAGE_NAMES = {"en": "English", "zh": "Chinese", "de": "German", "it": "Italian"}
 # The chat protocol has no field for these `decode` settings.
 _LOCAL_DECODE_KEYS = ("beams", "length_penalty", "min_tokens", "no_repeat_ngram", "repetition_penalty")
@@ -99,8 +102,9 @@ class ApiModel(System):
         ]
         if len(queries) > 1:  # in an interactive chat, these log lines would interrupt every turn
             self._log_calls(client, questions)
+        trials = _TRIAL_CALLS_WITH_FALLBACK if self.options.fallback_reply else _TRIAL_CALLS
         if len(questions) > _TRIAL_CALLS:
-            self._make_trial_calls(client, questions)
+            self._make_trial_calls(client, questions[:: max(1, len(questions) // trials)][:trials])
         answers = client.answers(questions)
         answers_by_query = [answers[start : start + n] for start in range(0, len(answers), n)]
         self._require_all_replies(queries, answers_by_query)
@@ -140,8 +144,8 @@ class ApiModel(System):
             )
 
     def _make_trial_calls(self, client: ChatClient, questions: Sequence[Question]) -> None:
-        """Try a few of the questions, and raise a UserError if none of them gets a reply."""
-        answers = client.answers(questions[:: max(1, len(questions) // _TRIAL_CALLS)][:_TRIAL_CALLS])
+        """Raise a UserError if no question gets a reply, since the scores would say nothing of the model."""
+        answers = client.answers(questions)
         if not any(map(_is_reply, answers)):
             raise UserError(f"{client.model} at {client.url} gave no reply. {_failure_text(answers[0])}")
 
