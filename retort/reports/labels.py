@@ -123,8 +123,9 @@ def _distinguishing_keys(namesakes: Sequence[Entry], shown: list[str]) -> list[s
 
 
 def is_called(entry: Entry, text: str) -> bool:
-    """Return whether the user's text is the entry's label or its name, whatever the spacing and the case."""
-    wanted, *known = (name.replace(" ", "").casefold() for name in (text, entry.label, entry.name))
+    """Return whether the user's text is the entry's label, name or default name, in any spacing or case."""
+    names = text, entry.label, entry.name, default_name(entry.system, entry.settings)
+    wanted, *known = (name.replace(" ", "").casefold() for name in names)
     return wanted in known
 
 

@@ -32,6 +32,7 @@ from retort.run.results import REFERENCE, Results
 from retort.run.score_record import ScoreRecord
 from retort.run.scoring import rescored_with_references
 from retort_core.errors import UserError
+from retort_core.files import read_json
 
 
 def open_results(paths: Iterable[Path], config_dir: Path | None = None) -> list[Results]:
@@ -108,6 +109,7 @@ def find_entries(runs: Sequence[Results], task: str, swept_key: str | None = Non
     for seeds in _group_seeds(scored):
         read = _settings_read(seeds[0].record, settings[seeds[0].path])
         trained.append(Entry(default_name(seeds[0].system, read), task, seeds, read))
+    _name_by_study_rows(trained, runs)
     baselines = add_baselines(trained)
     for entry in baselines:
         entry.settings = _baseline_settings(entry.records[0], settings[entry.runs[0].path])
@@ -117,6 +119,21 @@ def find_entries(runs: Sequence[Results], task: str, swept_key: str | None = Non
     add_details(trained, (swept_key, *ALWAYS_SHOWN) if swept_key else ALWAYS_SHOWN, roots)
     add_details(baselines, (), roots)
     return entries
+
+
+def _name_by_study_rows(entries: Sequence[Entry], runs: Sequence[Results]) -> None:
+    """If the runs belong to several rows of a study, give each row's name to the entry that it reports.
+
+    Within a single row, the default names say more: they tell the model from the model with its add-ons.
+    """
+    rows: dict[tuple[Path, str], str] = {}
+    for folder in (run.folder for run in runs if run.folder.study_stamp.is_file()):
+        match read_json(folder.study_stamp):
+            case {"row": str(row), "system": str(system)}:
+                rows[folder.path, system] = row
+    for entry in entries if len(set(rows.values())) > 1 else ():
+        if names := {rows.get((run.path, run.system), "") for run in entry.runs} - {""}:
+            entry.name = ", ".join(sorted(names))  # several rows may have the same settings
 
 
 def _records(runs: Sequence[Results], task: str) -> list[Mapping[str, ScoreRecord]]:

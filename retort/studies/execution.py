@@ -97,6 +97,7 @@ def keep_scores(run: StudyRun) -> None:
             keep_divergence(run.values["data"]["name"], run.system, run.scores, run.whole_fingerprint())
             log.info("%s diverged, so it loses its search.", run.title)
         return
+    run.place.record_row(run.row.name, run.system)
     kept = run.kept()
     if (
         kept

@@ -29,7 +29,6 @@ T = TypeVar("T")
 
 SCORES_SUFFIX = ".json.gz"
 _SEARCH_SUFFIX = "+search"  # no row's folder can end in this, since `file_name` replaces a plus sign
-_STAMP = "study.json"  # holds the fingerprint that the study expected when it created the folder
 
 
 @dataclass(frozen=True)
@@ -61,11 +60,17 @@ class RunPaths:
 
     def stamp(self, fingerprint: Fingerprint) -> None:
         """Record the expected fingerprint (the settings, data and code of the run) in the folder."""
-        write_json(self.folder.path / _STAMP, {"fingerprint": fingerprint.to_json()})
+        write_json(self.folder.study_stamp, {"fingerprint": fingerprint.to_json()})
+
+    def record_row(self, row: str, system: str) -> None:
+        """Record which row reports which of the run's systems, for the labels of `retort compare`."""
+        stamp = read_json(self.folder.study_stamp)
+        if (updated := stamp | {"row": row, "system": system}) != stamp:
+            write_json(self.folder.study_stamp, updated)
 
     def folder_fingerprint(self) -> Fingerprint | None:
         """Return the fingerprint of the folder's run, or None if no study created the folder."""
-        path = self.folder.path / _STAMP
+        path = self.folder.study_stamp
         if (stamp := _cached(_read_stamp, path, path)) is None or (run := self.run()) is None:
             return stamp
         # The stamp may be outdated: resuming can change the settings, and an input file can change before the
@@ -111,7 +116,8 @@ def _read_version(read: Callable[[Path], Any], path: Path, *_: object) -> Any:
 
 def all_places(out: Path) -> list[RunPaths]:
     """Return every place that holds a run or kept scores, even if its row is no longer in the study."""
-    names = {stamp.parent.relative_to(out / "runs") for stamp in out.glob(f"runs/*/*/{_STAMP}")}
+    folders = (path for path in out.glob("runs/*/*") if RunFolder(path).study_stamp.is_file())
+    names = {path.relative_to(out / "runs") for path in folders}
     for scores in out.glob(f"scores/*/[!.]*{SCORES_SUFFIX}"):
         names.add(Path(scores.parent.name, scores.name.removesuffix(SCORES_SUFFIX)))
     current = [RunPaths.current(out, name) for name in sorted(names)]

@@ -4,7 +4,7 @@ import re
 from itertools import chain
 
 from retort.commands.compare import compare
-from tests.retort.made_up_runs import command_output
+from tests.retort.made_up_runs import command_output, compared
 from tests.retort.real_runs import ROOT, SMALL
 from tests.retort.small_studies import study_here
 
@@ -30,5 +30,12 @@ def test_the_manuals_study_runs_and_answers_each_claim(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     commands = re.findall(r"^retort compare (.*)", (ROOT / "docs" / "slices.md").read_text(), re.MULTILINE)
     sliced, sorted_by_gap, _ = map(output_of, commands)
-    assert "F1-gain by turn" in sliced and "tiny + knn" in sorted_by_gap
+    assert "F1-gain by turn" in sliced and re.search("Examples +Plain +With kNN ", sliced)
+    assert "tiny + knn" in sorted_by_gap  # the runs of a single row keep their default names
     assert "F1-gain by act" in (tmp_path / "slices.html").read_text("utf-8")
+
+    file.write_text(file.read_text().replace("With kNN", "Retrieval"))
+    study_here(file, out, *SMALL, "seeds=0,1", "--report")
+    table = compared(*out.glob("runs/*/*"), "--baseline", "tiny + knn")
+    assert {line["system"] for line in table.values() if line["kind"] == "trained"} == {"Plain", "Retrieval"}
+    assert {line["against"] for line in table.values()} == {"Retrieval", ""}
