@@ -6,6 +6,11 @@ SCALE = (0, 1, 2)
 DIALOGUE_LEVEL = "xdailydialog-dialogue"  # the key in CRITERIA for rating whole conversations
 MAX_REPLIES = 50  # per conversation, when a rater chats with a system in `retort serve`
 
+_CONVERSATION_UNIT = (
+    "conversation with a system. If some turns are marked as a bot's, those are the system's replies: read "
+    "the other turns, but do not rate them"
+)
+
 
 @dataclass(frozen=True)
 class Criterion:
@@ -50,7 +55,7 @@ CRITERIA = {
 
 def instructions(criteria: str) -> str:
     """Return the instructions that raters get with their spreadsheet. `criteria` is a key of CRITERIA."""
-    unit = "conversation with a system" if criteria == DIALOGUE_LEVEL else "context and a reply to it by B"
+    unit = _CONVERSATION_UNIT if criteria == DIALOGUE_LEVEL else "context and a reply to it by B"
     paragraphs = [
         f"Each row of your sheet holds one {unit}. Enter 0, 1 or 2 under each of the headings below. "
         "Work alone, and judge each row by itself.",

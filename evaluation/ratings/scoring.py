@@ -8,14 +8,16 @@ import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import combinations, product
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from sklearn.metrics import cohen_kappa_score
 
-from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL, SCALE
+from evaluation.ratings.conversation_sheets import CONVERSATION_COLUMN, conversation_in_cell
+from evaluation.ratings.criteria import SCALE
 from evaluation.ratings.gaps import RatingGap, rating_gaps
 from evaluation.ratings.sheets import (
     CONVERSATIONS,
@@ -110,27 +112,53 @@ def read_ratings(sheet: Path, key: Key) -> Ratings:
 
 
 def read_texts(sheets: Sequence[Path], key: Key) -> dict[str, tuple[list[dict[str, str]], str]]:
-    """Read each item's messages and reply from the sheets.
+    """Read each item's messages and reply from sheets of single replies."""
+    return {
+        item: (context_messages(shown["context"]), "" if shown["reply"] == EMPTY_REPLY else shown["reply"])
+        for item, shown in _original_cells(sheets, key, ["context", "reply"]).items()
+    }
+
+
+def rated_conversations(key: Key, sheets: Sequence[Path]) -> list[dict[str, Any]]:
+    """Read sheets of whole conversations, as the records that `retort agreement` takes.
+
+    A conversation that several systems held word for word was rated once, and gives a record for each.
+    """
+    raters, records = [read_ratings(sheet, key) for sheet in sheets], []
+    (criterion,) = key.criteria
+    for item, shown in sorted(_original_cells(sheets, key, [CONVERSATION_COLUMN]).items()):
+        ratings = [rater[item, criterion] for rater in raters if (item, criterion) in rater]
+        for title, system in key.sources[item] if ratings else ():
+            task = "" if title == CONVERSATIONS else title.rpartition(" ")[2]
+            conversation = conversation_in_cell(shown[CONVERSATION_COLUMN], key.examples[item], task)
+            if conversation is None:
+                raise UserError(
+                    f"{key.path.parent}: the turns of the bot in {key.examples[item]} of {system} are "
+                    "unknown. Metrics need transcripts in which each line starts with `Person: ` or `Bot: `."
+                )
+            rated = {"rating": ratings, "system": system, "set": f"{title} {criterion}"}
+            records.append(asdict(conversation) | rated)
+    if not records:
+        raise UserError(f"There are no ratings yet in {', '.join(map(str, sheets))}.")
+    return records
+
+
+def _original_cells(sheets: Sequence[Path], key: Key, columns: Sequence[str]) -> dict[str, dict[str, str]]:
+    """Return the text that was exported for each item on the sheets, by column.
 
     The answer key holds no text. An item's id is a hash of its original text, so text that a rater has edited
     no longer matches the id.
     """
-    if key.criteria == [criterion.name for criterion in CRITERIA[DIALOGUE_LEVEL]]:
-        raise UserError(
-            f"{key.path.parent} rates whole conversations, but metrics score only single replies."
-        )
     texts, locations = {}, {}
     for sheet in sheets:
-        for row in read_table(sheet, ["item", "context", "reply"]):
+        for row in read_table(sheet, ["item", *columns]):
             if (item := row.cells["item"].lstrip("'").lower()) not in key.sources:
                 continue
             locations[item] = f"{sheet}, line {row.line}"
-            for context, reply in product(
-                _possible_originals(row.cells["context"]), _possible_originals(row.cells["reply"])
-            ):
-                shown = {"context": context, "reply": reply}
+            for cells in product(*(_possible_originals(row.cells[column]) for column in columns)):
+                shown = dict(zip(columns, cells, strict=True))
                 if item_id(key.seed, key.sources[item][0][0], key.examples[item], shown) == item:
-                    texts[item] = context_messages(context), "" if reply == EMPTY_REPLY else reply
+                    texts[item] = shown
     if item := next((item for item in locations if item not in texts), ""):
         raise UserError(
             f"{locations[item]}: the text of item {item} has been edited, and no sheet has the original "
@@ -186,7 +214,7 @@ def _grades(
 def published_for(title: str, criteria: Sequence[str]) -> list[Published]:
     """Look up published human ratings. `title` is a corpus and a task, such as "dailydialog en-en"."""
     corpus, _, task = title.rpartition(" ")
-    # Whole conversations belong to no corpus. Only XDailyDialog's authors published ratings of them.
+    # Conversations with people belong to no corpus. Only XDailyDialog's authors published ratings of them.
     return published_ratings("xdailydialog" if corpus == CONVERSATIONS else corpus, task, criteria)
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evaluation.ratings.criteria import CRITERIA, instructions
+from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL, instructions
 from evaluation.spreadsheets import csv_text
 from retort_core.errors import UserError
 from retort_core.files import atomic_path, read_versioned_json, write_json, write_text
@@ -21,7 +21,7 @@ from retort_core.files import atomic_path, read_versioned_json, write_json, writ
 KEY_FORMAT = 1
 KEY_FILE = "key.json"
 SHEETS_FOLDER = "sheets"
-CONVERSATIONS = "conversations"  # stands for the corpus in `Candidate.task` if whole conversations are rated
+CONVERSATIONS = "conversations"  # stands for the corpus in `Candidate.task` if a conversation is not a run's
 EMPTY_REPLY = "(empty reply)"
 # The label that a rater sees for each chat role.
 ROLE_LABELS = {"user": "A", "assistant": "B", "system": "Background (not spoken)", "tool": "Tool output"}
@@ -75,6 +75,11 @@ class Key:
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is not the key of a ratings export.") from error
 
+    @property
+    def rates_conversations(self) -> bool:
+        """Whether each item is a whole conversation, and not a single reply."""
+        return self.criteria == [criterion.name for criterion in CRITERIA[DIALOGUE_LEVEL]]
+
     def changes(self, candidates: Iterable[Candidate], criteria: str) -> list[str]:
         """Describe how the sheets differ from the sheets that these candidates and criteria would give.
 
@@ -108,8 +113,14 @@ def reply_columns(
 
     `capitals` is the result of `usual_capitals`.
     """
-    turns = [f"{ROLE_LABELS[message['role']]}: {tidy_spacing(message['content'])}" for message in context]
-    return {"context": "\n".join(turns), "reply": blind_reply(reply, capitals)}
+    return {"context": context_column(context), "reply": blind_reply(reply, capitals)}
+
+
+def context_column(messages: Sequence[Mapping[str, str]]) -> str:
+    """Lay out the messages that were given to every system, one on each line."""
+    return "\n".join(
+        f"{ROLE_LABELS[message['role']]}: {tidy_spacing(message['content'])}" for message in messages
+    )
 
 
 def blind_reply(reply: str, capitals: Mapping[str, str]) -> str:
@@ -118,7 +129,7 @@ def blind_reply(reply: str, capitals: Mapping[str, str]) -> str:
 
 
 def context_messages(column: str) -> list[dict[str, str]]:
-    """Parse a context column that `reply_columns` wrote."""
+    """Parse the text that `context_column` wrote."""
     roles = {label: role for role, label in ROLE_LABELS.items()}
     turns = (line.partition(": ") for line in column.split("\n") if line)
     return [{"role": roles[label], "content": text} for label, _, text in turns]

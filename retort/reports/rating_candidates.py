@@ -6,6 +6,7 @@ from pathlib import Path
 
 from evaluation.predictions import Prediction
 from evaluation.ratings.collection import shown_messages
+from evaluation.ratings.conversation_sheets import CONVERSATION_COLUMN, LIVE_LABELS
 from evaluation.ratings.live_folder import GradedConversation, LiveFolder
 from evaluation.ratings.sheets import CONVERSATIONS, Candidate, reply_columns, usual_capitals
 from retort.reports.replies import read_replies
@@ -101,7 +102,7 @@ def sample_conversations(folders: Sequence[Path], samples: int, seed: int) -> li
             if not turns:
                 raise UserError(f"{path} is empty.")
             candidates.append(
-                Candidate("conversations", path.name, system, {"conversation": "\n".join(turns)})
+                Candidate(CONVERSATIONS, path.name, system, {CONVERSATION_COLUMN: "\n".join(turns)})
             )
     return candidates
 
@@ -111,16 +112,15 @@ def _sample_live_conversations(folder: LiveFolder, samples: int, seed: int) -> l
     graded = [answer for answer in folder.read_answers(setup) if isinstance(answer, GradedConversation)]
     if not graded:
         raise UserError(f"{folder.path} holds no graded conversations.")
-    title, speakers = f"{CONVERSATIONS} {setup.task}", {"user": "Person", "assistant": "Bot"}
-    candidates = []
+    title, candidates = f"{CONVERSATIONS} {setup.task}", []
     for system in setup.systems:
         pool = [answer for answer in graded if answer.system == system]
         for answer in random.Random(seed).sample(pool, min(samples, len(pool))):
             turns = [
-                f"{speakers[message.role]}: {' '.join(message.content.split())}"
+                f"{LIVE_LABELS[message.role]}: {' '.join(message.content.split())}"
                 for message in shown_messages(answer.messages, setup.task)
             ]
             candidates.append(
-                Candidate(title, answer.conversation_id, system, {"conversation": "\n".join(turns)})
+                Candidate(title, answer.conversation_id, system, {CONVERSATION_COLUMN: "\n".join(turns)})
             )
     return candidates
