@@ -19,7 +19,7 @@ from evaluation.statistics.per_dialogue import Means, Statistic, Sums, ratio
 from evaluation.training_text import TrainingText
 from retort_core.errors import UserError
 
-_RANGE_TOLERANCE = 1e-3  # how far a value may lie outside its range, to allow for float32 rounding
+RANGE_TOLERANCE = 1e-3  # how far a value may lie outside its range, to allow for float32 rounding
 
 # Maps the id of each test dialogue that overlaps a learned metric's training data to its subset for that
 # metric. A near copy is `leaked`. A paraphrase is `clean`, but not in the stricter subset `novel`.
@@ -156,7 +156,7 @@ class Metric:
             )
         if self.tested and self.averages_values:
             values = np.where(counts[:, 1] > 0, counts[:, 0], np.nan)
-            if (outside := values[np.abs(values - values.clip(*self.value_range)) > _RANGE_TOLERANCE]).size:
+            if (outside := values[np.abs(values - values.clip(*self.value_range)) > RANGE_TOLERANCE]).size:
                 raise UserError(
                     f"The metric {type(self).__name__} gave {outside[0]:g}, which is outside its "
                     f"value_range of {self.value_range}."

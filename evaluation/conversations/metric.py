@@ -1,11 +1,18 @@
 """The base class of metrics that score whole conversations."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Sequence, Sized
+from itertools import zip_longest
+from numbers import Real
 from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
 
 from evaluation.conversations.conversation import Conversation
-from evaluation.metric import Metric, Replies
+from evaluation.metric import RANGE_TOLERANCE, Metric, Replies
 from evaluation.training_text import TrainingText
+from retort_core.errors import UserError
 
 TurnValues = Sequence[Sequence[float | None]]  # by conversation, and then by turn that the system wrote
 
@@ -23,20 +30,50 @@ class Conversations(list[Conversation]):
         self.training = training
 
 
+class Measurement(NamedTuple):
+    """One metric's values for a list of conversations.
+
+    Attributes:
+        values: Each conversation's value, or None if it has none.
+        by_turn: The mean over the conversations at the system's first turn, at its second, and so on. It is
+            empty for a metric that does not score turns.
+    """
+
+    values: list[float | None]
+    by_turn: list[float | None]
+
+
 class ConversationMetric(Metric):
     """The base class of metrics that score whole conversations.
 
     Override `turn_values` to score each turn, or `conversation_values` to score each conversation at once.
     A subclass that also overrides `values` scores single replies too.
+
+    Attributes:
+        turn_title: What `turn_values` measures, for the axis of a plot. The default is `title`.
+        needs_equal_lengths: Whether the score means nothing beside that of shorter conversations. The
+            corpus's own dialogues, whose lengths vary, then get no score.
     """
 
-    def conversation_name(self, name: str) -> str:
+    turn_title = ""
+    needs_equal_lengths = False
+
+    @classmethod
+    def scores_replies(cls) -> bool:
+        """Return whether the class scores single replies as well as conversations."""
+        return cls.values is not Metric.values or cls.counts is not Metric.counts
+
+    @classmethod
+    def conversation_name(cls, name: str) -> str:
         """Return the name of the score of conversations, given the metric's name in the config."""
-        return name if name.startswith("chat_") else f"chat_{name}"
+        return f"chat_{name}" if cls.scores_replies() else name
+
+    def for_conversations(self) -> "ConversationMetric":
+        """Return the metric that scores conversations, if it needs another title or range than this one."""
+        return self
 
     def applies(self, replies: Replies) -> bool:
-        """Return whether the subclass can score single replies too."""
-        return type(self).values is not Metric.values or not self.averages_values
+        return self.scores_replies()
 
     def applies_to_conversations(self, conversations: Conversations) -> bool:
         """Return whether the metric can score these conversations, which share one system and one task."""
@@ -67,7 +104,39 @@ class ConversationMetric(Metric):
             A finite value or None for each conversation, in order. The score is the mean of the values.
         """
         if turn_values is None:
-            name = type(self).__name__
-            raise NotImplementedError(f"{name} must define turn_values or conversation_values.")
-        graded = ([value for value in values if value is not None] for values in turn_values)
-        return [fmean(values) if values else None for values in graded]
+            raise UserError(f"{type(self).__name__} must define turn_values or conversation_values.")
+        return list(map(mean_of_graded, turn_values))
+
+    def measure(self, conversations: Conversations) -> Measurement:
+        """Score the conversations, and check what the subclass returned."""
+        turn_values = self.turn_values(conversations)
+        if turn_values is not None:
+            self._require_one_each(turn_values, conversations, "a list of values for each conversation")
+            for conversation, of_turns in zip(conversations, turn_values, strict=True):
+                self._require_one_each(of_turns, conversation.replies, "a value for each of the `replies`")
+            turn_values = [list(map(self._finite, of_turns)) for of_turns in turn_values]
+        given = self.conversation_values(conversations, turn_values)
+        self._require_one_each(given, conversations, "a value for each conversation")
+        values, (lowest, highest) = list(map(self._finite, given)), self.value_range
+        for value in values:
+            if value is not None and not lowest - RANGE_TOLERANCE <= value <= highest + RANGE_TOLERANCE:
+                raise UserError(
+                    f"The metric {type(self).__name__} gave {value:g}, which is outside its value_range of "
+                    f"{self.value_range}."
+                )
+        return Measurement(values, list(map(mean_of_graded, zip_longest(*(turn_values or ())))))
+
+    def _require_one_each(self, returned: object, scored: Sequence[object], expected: str) -> None:
+        if not isinstance(returned, Sized) or len(returned) != len(scored):
+            raise UserError(f"The metric {type(self).__name__} must return {expected}.")
+
+    def _finite(self, value: float | None) -> float | None:
+        if value is not None and not (isinstance(value, Real | np.bool_) and math.isfinite(value)):
+            raise UserError(f"The metric {type(self).__name__} gave {value!r}. Give a finite number or None.")
+        return None if value is None else float(value)
+
+
+def mean_of_graded(values: Iterable[float | None]) -> float | None:
+    """Return the mean of the values that are not None, or None if there are no such values."""
+    graded = [value for value in values if value is not None]
+    return fmean(graded) if graded else None

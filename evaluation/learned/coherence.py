@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from evaluation.conversations.metric import ConversationMetric
+from evaluation.conversations.quality import ChatQuality
 from evaluation.judge.judge import CORPUS, Judge
-from evaluation.metric import Metric, Replies
+from evaluation.metric import Replies
 from evaluation.pretrained import best_device
 from retort_core.errors import UserError
 
@@ -14,7 +16,9 @@ class CoherenceOptions:
     judge: str | None = None  # a folder that `retort judge` wrote
 
 
-class Coherence(Metric):
+class Coherence(ConversationMetric):
+    """Scores single replies. Its judge also gives conversations their `chat_quality`."""
+
     title, heading = "Coherence", "coher-\nence"
     value_range = (0, 100)
 
@@ -25,6 +29,13 @@ class Coherence(Metric):
         self.judge, record = Judge.open(folder)
         self.judge_data = str(record.get("train_hash")), folder / CORPUS
         self.identity, self.tasks = f"judge {record['fingerprint']}", record["tasks"]
+
+    @classmethod
+    def conversation_name(cls, name: str) -> str:
+        return "chat_quality" if name == "coherence" else super().conversation_name(name)
+
+    def for_conversations(self) -> ChatQuality:
+        return ChatQuality(self.judge, self.tasks, str(self.identity))
 
     def applies(self, replies: Replies) -> bool:
         return replies[0].task in self.tasks

@@ -1,17 +1,23 @@
-"""`llm_judge`: an LLM's grade for a reply, from 0 to 2, under a criterion of XDailyDialog or HDLD."""
+"""`llm_judge`: an LLM's grade for a reply, from 0 to 2, under a criterion of XDailyDialog or HDLD.
+
+The same LLM gives a whole conversation its `chat_llm_judge`.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from evaluation.conversations.conversation import Conversation
+from evaluation.conversations.metric import ConversationMetric, Conversations, TurnValues
 from evaluation.learned.chat_cache import Messages, Question
 from evaluation.learned.chat_server import ChatClient, check_server_options, is_unfinished_thought
-from evaluation.learned.rubric import RUBRICS, grade_in, messages
-from evaluation.metric import Metric, Replies
+from evaluation.learned.rubric import RUBRICS, conversation_messages, grade_in, messages
+from evaluation.metric import Replies
 from evaluation.predictions import Prediction
 from retort_core.errors import UserError, require, require_choice
 from retort_core.files import cache_folder, text_hash
+from retort_core.text import letter_tokens
 
 _FIRST_CALLS = 3  # stop if the judge uses up `max_tokens` on thinking in each of its first calls
 _TRIAL_CALLS = 20  # stop if the judge grades none of this many replies
@@ -30,7 +36,7 @@ class LlmJudgeOptions:
     extra_body: dict[str, Any] = field(default_factory=dict)  # additional fields for each request
 
 
-class LlmJudge(Metric):
+class LlmJudge(ConversationMetric):
     costly = True
     value_range = (0, 2)
 
@@ -57,13 +63,18 @@ class LlmJudge(Metric):
             "max_tokens": options.max_tokens,
         }
         self.server = ChatClient(options, options.model, self.requested, cache_folder() / "llm_judge")
-        self.identity, self.has_graded = self._identity(), False
+        self.identity, self.has_graded = self.identity_as_sent(self._base_identity), False
+
+    def for_conversations(self) -> "ConversationJudge":
+        return ConversationJudge(self)
 
     def prepare(self, rows: Sequence[Prediction]) -> None:
         self._ask(self._questions(rows))
 
     def values(self, replies: Replies) -> list[float | None]:
-        questions = self._questions(replies)
+        return self.grades(self._questions(replies))
+
+    def grades(self, questions: Sequence[Question]) -> list[float | None]:
         self._ask(questions)
         return list(map(grade_in, self.server.answers(questions)))
 
@@ -73,13 +84,13 @@ class LlmJudge(Metric):
             self._require_a_grade(questions)
             self.has_graded = True
         self.server.ask(questions)
-        self.identity = self._identity()  # the server may have refused a setting
+        self.identity = self.identity_as_sent(self._base_identity)  # the server may have refused a setting
 
-    def _identity(self) -> str:
+    def identity_as_sent(self, model_and_prompt: str) -> str:
         """Describe the judge's model, prompt and settings. Runs are compared only if these texts match."""
         if self.server.sent == self.requested:
-            return self._base_identity
-        return f"{self._base_identity}, sent {json.dumps(self.server.sent, sort_keys=True)}"
+            return model_and_prompt
+        return f"{model_and_prompt}, sent {json.dumps(self.server.sent, sort_keys=True)}"
 
     def _require_a_grade(self, questions: Sequence[Question]) -> None:
         """Try a sample of the questions first, to avoid paying for all of them if no grades come back."""
@@ -109,3 +120,27 @@ class LlmJudge(Metric):
         turns = [index for index, message in enumerate(row.messages) if message["role"] != "system"]
         dropped = set(turns[: -self.turns])
         return [message for index, message in enumerate(row.messages) if index not in dropped]
+
+
+class ConversationJudge(ConversationMetric):
+    """An `LlmJudge`'s grade for a whole conversation, from one call."""
+
+    title, value_range = "Chat-LLM", (0, 2)
+
+    def __init__(self, judge: LlmJudge) -> None:
+        prompt_spec = [conversation_messages(Conversation("", "", [])), judge.requested["max_tokens"]]
+        self._base_identity = f"{judge.server.model}, rubric {text_hash(json.dumps(prompt_spec))[:12]}"
+        self.judge, self.identity = judge, judge.identity_as_sent(self._base_identity)
+
+    def conversation_values(
+        self, conversations: Conversations, turn_values: TurnValues | None
+    ) -> list[float | None]:
+        """Grade each conversation. If the system said nothing at all, it gets 0 and the LLM is not asked."""
+        questions = {
+            position: Question(conversation_messages(conversation))
+            for position, conversation in enumerate(conversations)
+            if any(map(letter_tokens, conversation.replies))
+        }
+        grades = dict(zip(questions, self.judge.grades(list(questions.values())), strict=True))
+        self.identity = self.judge.identity_as_sent(self._base_identity)
+        return [grades.get(position, 0.0) for position in range(len(conversations))]

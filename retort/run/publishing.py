@@ -21,6 +21,7 @@ from retort.config.values import Values
 from retort.run.score_record import (
     RECORD_FORMAT,
     MetricDescription,
+    OptionalConversationScores,
     ScoreWarning,
     SubsetScores,
     reading_compressed,
@@ -39,11 +40,13 @@ class SystemTaskScores:
         scores: The final scores by subset and metric. They are used when recomputing a score from
             `statistics` would need custom code that is not loaded.
         diagnostics: Numbers that get no column in a table.
+        conversations: The scores of the system's whole conversations.
     """
 
     statistics: dict[str, Values] = field(default_factory=dict)
     scores: SubsetScores = field(default_factory=dict)
     diagnostics: Values = field(default_factory=dict)
+    conversations: OptionalConversationScores = None
 
 
 @dataclass

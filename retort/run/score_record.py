@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from evaluation.metric import Metric
 from evaluation.protocols import VALIDATION_PART
@@ -23,7 +23,7 @@ from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
 from evaluation.scores.published import ExperimentalSetup
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues
-from evaluation.statistics.per_dialogue import statistic_from_json
+from evaluation.statistics.per_dialogue import Means, Statistic, statistic_from_json
 from retort.config.values import Values
 from retort.run.fingerprint import Fingerprint
 from retort_core.errors import UserError
@@ -98,6 +98,75 @@ class ScoreWarning:
 
 
 @dataclass(frozen=True)
+class ConversationSetup:
+    """How a system's conversations on one task were held. Scores are comparable only under equal setups.
+
+    Attributes:
+        count: The number of conversations.
+        turns: How many turns the system wrote in each conversation.
+        openings: The hash of the conversations' openings.
+        are_novel: Whether the openings come from novel test dialogues. Openings from a file are not checked
+            against the training data.
+        partner: The hash of all that the partner's replies depend on, or None for self-chat.
+    """
+
+    count: int
+    turns: int
+    openings: str
+    are_novel: bool
+    partner: str | None
+
+    @property
+    def subsets(self) -> tuple[str, ...]:
+        """The subsets that the conversations belong to, with the narrowest last."""
+        return ("all", "clean", "novel") if self.are_novel else ("all",)
+
+
+@dataclass(frozen=True)
+class ConversationScores:
+    """The scores of one system's whole conversations on one task.
+
+    Attributes:
+        setup: How the conversations were held.
+        metrics: The description of each metric.
+        values: Each metric's value for each conversation, in the order of the system's file of conversations.
+        by_turn: The mean at the system's first turn, its second and so on, for the metrics that score turns.
+        people: Each metric's score for the corpus's own continuations of the same openings.
+    """
+
+    setup: ConversationSetup
+    metrics: dict[str, MetricDescription]
+    values: dict[str, list[float | None]]
+    by_turn: dict[str, list[float | None]]
+    people: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        lengths = {name: len(values) for name, values in self.values.items()}
+        if lengths != dict.fromkeys(self.metrics, self.setup.count):
+            raise ValueError("each metric needs a value for each conversation")
+
+    @property
+    def counts(self) -> DialogueCounts:
+        """The statistics for significance tests, in which each conversation is a dialogue of one example."""
+        statistics: dict[str, Statistic] = {
+            name: Means.of([[value] for value in values]) for name, values in self.values.items()
+        }
+        tested = [name for name in statistics if self.metrics[name].tested]
+        return DialogueCounts(np.ones(self.setup.count, dtype=int), statistics, tested)
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: score for name, score in self.counts.scores().items() if name != "n"}
+
+
+# Files leave the key out if there are no conversations. A baseline's record thereby keeps its bytes, whose
+# hash is its file's name in a study.
+OptionalConversationScores = Annotated[
+    ConversationScores | None, Field(exclude_if=lambda scores: scores is None)
+]
+
+
+@dataclass(frozen=True)
 class TaskRecord:
     """One system's results on one task.
 
@@ -110,6 +179,7 @@ class TaskRecord:
         statistics: The statistics for each dialogue, in JSON form. Metrics with equal statistics share one
             entry, whose key `metrics` lists them.
         diagnostics: Numbers that no table shows, such as `context`, `index` and `reference_tokens`.
+        conversations: The scores of the system's whole conversations, if it held any.
     """
 
     contexts: str
@@ -119,6 +189,7 @@ class TaskRecord:
     scores: SubsetScores
     statistics: list[Values]
     diagnostics: Values = field(default_factory=dict)
+    conversations: OptionalConversationScores = None
 
     @property
     def replies(self) -> str:
