@@ -20,6 +20,8 @@ TRAINING_DATA = "training_data"  # the label in `files` for the training data of
 # The hash recorded for a file that was missing when a stage finished. Creating the file counts as a change.
 ABSENT = "absent"
 HIDDEN_PATH = '"<path '  # a fingerprint stores an absolute path as the JSON text "<path HASH>"
+# In a study, the inputs of a row that this one builds on have names such as `model_from:optim.lr`.
+ROLE_SEPARATOR = ":"
 
 # No fingerprint holds these settings. NO_EFFECT changes no result, and ROUNDING changes only its rounding.
 # `data.root` is a path, and the corpus is compared by content instead.
@@ -140,7 +142,8 @@ class Fingerprint:
     def changed_settings(self, earlier: "Fingerprint") -> Iterator[str]:
         for key in self.settings | earlier.settings:
             # A setting that was added to Retort after the run counts as having its default value.
-            old, new = (side.settings.get(key) or _defaults().get(key, "null") for side in (earlier, self))
+            default = _defaults().get(_without_role(key), "null")
+            old, new = (side.settings.get(key) or default for side in (earlier, self))
             if old != new and self.has_read(key) and not (self._is_path(key) and earlier._is_path(key)):
                 yield key
 
@@ -152,10 +155,10 @@ class Fingerprint:
 
     def _differences(self, earlier: "Fingerprint", ignoring: Collection[str]) -> Iterator[str]:
         for key in self.changed_settings(earlier):
-            if not is_under(key, ignoring):
+            if not is_under(_without_role(key), ignoring):
                 yield key
         for label in self.changed_files(earlier):
-            if not is_under(label, ignoring):
+            if not is_under(_without_role(label), ignoring):
                 yield f"the content of {label}"
         for part, digest in self.data.items():
             if earlier.data.get(part, digest) != digest:
@@ -204,7 +207,7 @@ class Fingerprint:
         settings = {
             key: json.loads(text)
             for key, text in (self.settings | unrecorded).items()
-            if not (is_under(key, self._per_seed_keys) or self._is_path(key))
+            if not (is_under(_without_role(key), self._per_seed_keys) or self._is_path(key))
         }
         if settings.get("exemplars.train") is False:  # this default would clutter the name of every row
             del settings["exemplars.train"]
@@ -212,7 +215,7 @@ class Fingerprint:
         for label, digest in self.files.items():
             if digest and label == TRAINING_DATA:
                 settings[label] = digest
-            elif digest and not is_under(label, self._per_seed_keys):
+            elif digest and not is_under(_without_role(label), self._per_seed_keys):
                 settings[f"{label}.hash"] = digest[:8]
         return settings
 
@@ -248,6 +251,10 @@ def portable_text(value: Any) -> str:
     if any(isinstance(item, str) and os.path.isabs(item) for item in items):  # noqa: PTH117
         return f'{HIDDEN_PATH}{text_hash(text)[:HASH_LENGTH]}>"'
     return text
+
+
+def _without_role(name: str) -> str:
+    return name.rpartition(ROLE_SEPARATOR)[2]
 
 
 @cache
