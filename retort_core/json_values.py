@@ -1,4 +1,4 @@
-"""Reader for users' JSON files, with one value per line or with values that span lines."""
+"""Reading users' JSON files, with one value per line or with values that span lines, and writing a line."""
 
 import json
 import re
@@ -11,6 +11,13 @@ _VALUE_START = re.compile(r"[^\s,]")
 _JSON_FILE_START = re.compile(r'[\s\[]*[\[{]\s*"')
 # This is far deeper than any real data set is nested, and far below Python's recursion limit.
 MAX_DEPTH = 100
+# Some tools split lines at these Unicode characters, so `json_line` escapes them.
+_LINE_BREAK_ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def json_line(value: Any) -> str:
+    """Return the value as one line of JSON Lines, without the line break."""
+    return json.dumps(value, ensure_ascii=False).translate(_LINE_BREAK_ESCAPES)
 
 
 def is_too_deep(value: Any) -> bool:

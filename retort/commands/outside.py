@@ -1,6 +1,5 @@
 """`retort examples` and `retort import`, which exchange examples and replies with other tools."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,7 @@ import typer
 
 from retort.commands.train import ConfigDir, Settings
 from retort_core.errors import require_choice
+from retort_core.json_values import json_line
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,7 @@ def examples(
     values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
     data = typed_config(values).data
     for example in DividedCorpus(AuditedCorpus.audit(read_corpus(values), data), data).described(split):
-        print(json.dumps(example, ensure_ascii=False).translate(_LINE_BREAK_ESCAPES))
-
-
-# Some tools split lines at these Unicode characters, so the JSON escapes them.
-_LINE_BREAK_ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+        print(json_line(example))
 
 
 def import_(
