@@ -1,6 +1,6 @@
 """The correlation of metrics with human ratings of single replies, and of the raters with each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class Correlation(NamedTuple):
     spearman: float | None
     low: float | None
     high: float | None
-    n: int  # the number of replies
+    n: int  # the number of replies, conversations or systems that are correlated
 
 
 class _NoReference(Exception):
@@ -80,33 +80,36 @@ def agreement(rated: Sequence[Rated], metrics: Mapping[str, Metric]) -> dict[str
     The entry `RATERS` correlates each rating with the mean of the other ratings of the same reply.
     """
     rows, means = predictions(rated), np.array([fmean(item.ratings) for item in rated])
-    context_ids: dict[tuple[str, ...], int] = {}
-    contexts = np.array(
-        [context_ids.setdefault(context_words(item.context), len(context_ids)) for item in rated]
-    )
+    contexts = context_ids(item.context for item in rated)
     correlations = {}
     for name, metric in metrics.items():
-        indices = np.arange(len(rows))
-        try:
-            values = _reply_scores(metric, rows)
-        except _NoReference:
-            indices = np.flatnonzero([bool(item.references) for item in rated])
-            values = _reply_scores(metric, [rows[index] for index in indices]) if len(indices) else None
-        if values is not None:
+        if (values := reply_scores(metric, rows)) is not None:
             is_scored = np.isfinite(values)
-            correlations[name] = correlation(
-                values[is_scored], means[indices[is_scored]], contexts[indices[is_scored]]
-            )
+            correlations[name] = correlation(values[is_scored], means[is_scored], contexts[is_scored])
+    return correlations | rater_agreement([item.ratings for item in rated], contexts)
+
+
+def rater_agreement(ratings: Sequence[Sequence[float]], contexts: np.ndarray) -> dict[str, Correlation]:
+    """Correlate each rating with the mean of the same item's other ratings, under the key `RATERS`.
+
+    `ratings` and `contexts` have an entry for each item. The result is empty if no item has two ratings.
+    """
     pairs = [
-        (rating, (sum(item.ratings) - rating) / (len(item.ratings) - 1), context)
-        for item, context in zip(rated, contexts, strict=True)
-        for rating in item.ratings
-        if len(item.ratings) > 1
+        (rating, (sum(of_item) - rating) / (len(of_item) - 1), context)
+        for of_item, context in zip(ratings, contexts, strict=True)
+        for rating in of_item
+        if len(of_item) > 1
     ]
-    if pairs:
-        with_several_raters = sum(len(item.ratings) > 1 for item in rated)
-        correlations[RATERS] = correlation(*np.array(pairs).T)._replace(n=with_several_raters)
-    return correlations
+    if not pairs:
+        return {}
+    with_several_raters = sum(len(of_item) > 1 for of_item in ratings)
+    return {RATERS: correlation(*np.array(pairs).T)._replace(n=with_several_raters)}
+
+
+def context_ids(contexts: Iterable[Sequence[str]]) -> np.ndarray:
+    """Number the contexts. Contexts with the same words get the same number."""
+    ids: dict[tuple[str, ...], int] = {}
+    return np.array([ids.setdefault(context_words(context), len(ids)) for context in contexts])
 
 
 def context_words(context: Sequence[str]) -> tuple[str, ...]:
@@ -114,8 +117,23 @@ def context_words(context: Sequence[str]) -> tuple[str, ...]:
     return tuple(" ".join(letter_tokens(turn)) or turn for turn in context)
 
 
-def _reply_scores(metric: Metric, rows: Sequence[Prediction]) -> np.ndarray | None:
-    """Return each reply's score, or None if the metric does not apply or is corpus-level, like Distinct."""
+def reply_scores(metric: Metric, rows: Sequence[Prediction]) -> np.ndarray | None:
+    """Score each result of `predictions`. A reply gets NaN if it lacks a reference that the metric needs.
+
+    Return None if the metric applies to none of the replies, or is corpus-level, like Distinct.
+    """
+    try:
+        return _scores_of_all(metric, rows)
+    except _NoReference:
+        indices = [index for index, row in enumerate(rows) if not isinstance(row, _WithoutReference)]
+    if not indices or (values := _scores_of_all(metric, [rows[index] for index in indices])) is None:
+        return None
+    scores = np.full(len(rows), np.nan)
+    scores[indices] = values
+    return scores
+
+
+def _scores_of_all(metric: Metric, rows: Sequence[Prediction]) -> np.ndarray | None:
     replies = Replies(rows)
     if not metric.applies(replies) or not isinstance(sums := metric.statistic(replies), Sums):
         return None

@@ -8,15 +8,14 @@ import typer
 from rich.console import Console
 
 from retort.commands.train import ConfigDir, Settings
-from retort_core.errors import UserError
 
 
 def agreement(
     file: Annotated[
         Path,
         typer.Argument(
-            help="A file with a context, a reply and a rating in each record, "
-            "or a folder of filled-in sheets from retort ratings export."
+            help="A file with a rating in each record, and either a context and a reply or a conversation's "
+            "messages. Or a folder from retort ratings export or retort serve --rate."
         ),
     ],
     settings: Settings = None,
@@ -28,6 +27,10 @@ def agreement(
     ] = None,
     context: Annotated[str | None, typer.Option(help="The field that holds the context.")] = None,
     reply: Annotated[str | None, typer.Option(help="The field that holds the reply.")] = None,
+    messages: Annotated[str | None, typer.Option(help="The field that holds a whole conversation.")] = None,
+    system: Annotated[
+        str | None, typer.Option(help="The field that names the system that held the conversation.")
+    ] = None,
     rating: Annotated[
         str | None, typer.Option(help="The field that holds the rating or a list of ratings.")
     ] = None,
@@ -40,61 +43,41 @@ def agreement(
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     config_dir: ConfigDir = None,
 ) -> None:
-    """Measure how well each metric correlates with human ratings of replies.
+    """Measure how well each metric correlates with human ratings of replies or of whole conversations.
 
     Example: retort agreement rated.jsonl metrics=coherence metrics.coherence.judge=judges/dailydialog
     """
     from datamodules.settings import Task
-    from evaluation.ratings import agreement as rating_agreement
-    from evaluation.ratings.scoring import sheets_in
-    from evaluation.ratings.sheets import Key
     from retort.config.composition import compose_config
     from retort.config.overrides import parse_overrides, require_keys
     from retort.config.targets import make_metrics
+    from retort.reports.agreement import read_human_ratings
     from retort.reports.formats import TerminalTable
-    from retort.reports.layout import agreement_grid
-    from retort.reports.rated_replies import rated_records, rated_sheets
 
-    overrides, file = parse_overrides(settings or []), file.expanduser()
+    overrides = parse_overrides(settings or [])
     require_keys(overrides, ["metrics"], "agreement")
-    field_names = {
+    field_options = {
         "context": context,
         "reply": reply,
+        "messages": messages,
+        "system": system,
         "rating": rating,
         "reference": reference,
         "set": set_field,
     }
-    if file.is_dir():
-        if option := next((name for name, field in field_names.items() if field), None):
-            raise UserError(f"--{option} names a field in a file of records, but {file} is a folder.")
-        sets = rated_sheets(Key.in_folder(file), sheets_in(file))
-    else:
-        sets = rated_records(file, task and str(Task.parse(task)), field_names)
+    named = {name: field for name, field in field_options.items() if field}
+    ratings = read_human_ratings(file.expanduser(), task and str(Task.parse(task)), named)
     values = compose_config(overrides, config_dir)
     if values["metrics"]:
         from retort.messages import quiet_libraries
 
         quiet_libraries()
-    metrics = make_metrics(values)
-    rows = [row for rated in sets.values() for row in rating_agreement.predictions(rated)]
-    for metric in metrics.values():
-        metric.prepare(rows)
-    by_set = {name: rating_agreement.agreement(rated, metrics) for name, rated in sets.items()}
-    for name in values["metrics"]:
-        if not any(name in correlations for correlations in by_set.values()):
-            tasks = ", ".join(dict.fromkeys(row.task for row in rows))
-            raise UserError(
-                f"{name} scores none of these {tasks} replies. The metric may need references or another "
-                "language (--task), or it may score only a whole corpus."
-            )
+    reports = ratings.agreement(make_metrics(values), requested=values["metrics"])
     if as_json:
-        results = {
-            name: {key: correlation._asdict() for key, correlation in correlations.items()}
-            for name, correlations in by_set.items()
-        }
-        typer.echo(json.dumps(results, indent=2))
+        typer.echo(json.dumps({report.name: report.as_json() for report in reports}, indent=2))
         return
-    console, titles = Console(), {name: metric.title for name, metric in metrics.items()}
-    for name, correlations in by_set.items():
-        console.print(TerminalTable(agreement_grid(name, len(sets[name]), correlations, titles)))
-        console.print()
+    console = Console()
+    for report in reports:
+        for grid in report.grids():
+            console.print(TerminalTable(grid))
+            console.print()

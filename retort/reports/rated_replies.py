@@ -1,4 +1,4 @@
-"""Readers of human ratings, from a file of records or from filled-in rating sheets.
+"""Readers of rated replies, from a file of records or from filled-in rating sheets.
 
 A set is a named group of rated replies. `retort agreement` correlates metrics with ratings within each set.
 """
@@ -8,53 +8,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from datamodules.corpora.custom.values import (
-    BadRecord,
-    fields_shown,
-    id_of,
-    list_in,
-    number_of,
-    repaired,
-    shown,
-    structure_in,
-    text_of,
-)
-from datamodules.example_files import FURTHER_REFERENCE_FIELDS, ExampleFile, Record, references_in
+from datamodules.corpora.custom.values import BadRecord, id_of, list_in, repaired, text_of
+from datamodules.example_files import Record, references_in
 from evaluation.protocols import scoring_language
 from evaluation.ratings.agreement import Rated, context_words
 from evaluation.ratings.scoring import read_ratings, read_texts
 from evaluation.ratings.sheets import Key
+from retort.reports.rating_records import REFERENCES, FieldNames, Records, ratings_in
 from retort.run.results import REFERENCE
 from retort_core.errors import UserError
-from retort_core.tables import fold_name
-
-_REFERENCES = ("reference", *FURTHER_REFERENCE_FIELDS)
 
 
-def rated_records(path: Path, task: str | None, named: Mapping[str, str | None]) -> dict[str, list[Rated]]:
-    """Read a file of rated replies. Records with the same set, context and reply are one reply's ratings.
+def rated_replies(records: Records, task: str | None, named: Mapping[str, str]) -> dict[str, list[Rated]]:
+    """Parse records of rated replies. Records with the same set, context and reply are one reply's ratings.
 
     Args:
-        path: JSON Lines, a table or Parquet.
+        records: The result of `read_rating_records`.
         task: The replies' task. By default, it is guessed for each set from its replies' writing system.
-        named: The user's name for each of the fields context, reply, rating, reference and set, or None.
+        named: The user's names for any of the fields context, reply, rating, reference and set.
     """
-    required = {name: name for name in ("context", "reply", "rating")}
-    required |= {name: field for name, field in named.items() if field}
-    used_fields = set(map(fold_name, required.values()))
-    optional = {name: name for name in (*_REFERENCES, "set") if fold_name(name) not in used_fields}
-    fields = optional | required
-    records = ExampleFile(path, list(fields.values())).records
-    if not records:
-        needed = ", ".join(required.values())
-        raise UserError(f"{path} holds no records. Give JSON Lines or a table with {needed}.")
+    fields = FieldNames.of(("context", "reply", "rating"), (*REFERENCES, "set"), named)
     sets: dict[str, list[Rated]] = {}
     means = []
     for where, record in records:
         try:
-            _require_fields(record, required)
             set_name, rated = _parse_record(where, record, fields)
         except BadRecord as error:
             raise UserError(f"{where}: {error}") from error
@@ -92,32 +70,16 @@ def _ends_in_a_summary(ratings: list[float]) -> bool:
     return len(set(above)) > 1 and min(abs(last - sum(above)), abs(last - fmean(above))) <= 0.005
 
 
-def _require_fields(record: Any, required: Mapping[str, str]) -> None:
-    if not isinstance(record, Record):
-        raise BadRecord(f"this is not a record with {', '.join(required.values())}.")
-    for name, field in required.items():
-        if fold_name(field) not in record:
-            listed = fields_shown(record.written)
-            raise BadRecord(f"there is no {field}. The fields are:{listed}Name the right one with --{name}.")
-
-
-def _parse_record(where: str, record: Record, fields: Mapping[str, str]) -> tuple[str, Rated]:
+def _parse_record(where: str, record: Record, fields: FieldNames) -> tuple[str, Rated]:
     """Read one record's set and its rated reply, whose task is not yet known."""
-    values = {name: record.get(fold_name(field)) for name, field in fields.items()}
+    values = fields.values_in(record)
     if (turns := list_in(values["context"])) is None:
         turns = [line for line in text_of(values["context"]).splitlines() if line.strip()]
     context = [repaired(text_of(turn)).strip() for turn in turns]
     if not any(context):
-        raise BadRecord(f"the {record.written_name(fields['context'])} is blank.")
-    given = structure_in(values["rating"], of_numbers=True)
-    # None in a list means that a rater skipped this reply.
-    by_rater = given if isinstance(given, list) else [given]
-    numbers = [number_of(rating) for rating in by_rater if rating is not None]
-    if not numbers or None in numbers:
-        field = record.written_name(fields["rating"])
-        raise BadRecord(f"the {field} must be a number, or a list of numbers, not {shown(given)}.")
-    ratings = [number for number in numbers if number is not None]
-    references = [text for name in _REFERENCES for text in references_in(where, values.get(name))]
+        raise BadRecord(f"the {record.written_name(fields.names['context'])} is blank.")
+    ratings = ratings_in(values["rating"], record.written_name(fields.names["rating"]))
+    references = [text for name in REFERENCES for text in references_in(where, values.get(name))]
     reply = repaired(text_of(values["reply"])).strip()
     return id_of(values.get("set")) or "all", Rated("", context, reply, references, ratings)
 
