@@ -23,6 +23,7 @@ from evaluation.training_text import TrainingText
 from retort.config.values import Values, merged
 from retort.run.fingerprint import Fingerprint
 from retort.run.folder import SCORES_FORMAT
+from retort.run.parents import with_parents
 from retort.run.publishing import StageScores, SystemTaskScores, write_stage_scores
 from retort.run.run import Run
 from retort.run.score_record import MetricDescription, ScoreRecord, TaskRecord, short_hash
@@ -353,7 +354,7 @@ def ungraded_notes(records: Mapping[str, ScoreRecord]) -> dict[str, str]:
 
 
 def _system_fingerprint(run: Run, system: str) -> Fingerprint:
-    recorded = Fingerprint.recorded(run.record, f"test {system}")
+    recorded = with_parents(Fingerprint.recorded(run.record, f"test {system}"), run.folder)
     if "fixed_cuts" not in run.record:
         return recorded
     # The saved key `fixed_cuts` means that the model was trained with an earlier release's rule for
