@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
@@ -20,9 +19,6 @@ from retort.reports.display import (
     with_split,
 )
 from retort.run.results import Results
-
-if TYPE_CHECKING:
-    from evaluation.ratings.agreement import Correlation
 
 MORE_SEEDS = (
     "To test across seeds, train one run per seed (python train.py -m seed=0,1,2), or add seeds to the study."
@@ -176,24 +172,6 @@ def metric_grid(run: Results, metric: str) -> Grid:
                 lines.append(Line([f"{task} {system}", *map(score_text, scores)]))
     title = f"{with_split(run.name, run.split)}, {run.records['model'].metrics[metric].title}"
     return Grid(title, ["System", *SUBSETS], lines)
-
-
-def agreement_grid(
-    name: str, replies: int, correlations: Mapping[str, "Correlation"], titles: Mapping[str, str]
-) -> Grid:
-    lines = [
-        Line(
-            [
-                titles.get(key, "One rater against the others"),
-                score_text(correlation.spearman) or "none",
-                "" if correlation.low is None else f"{correlation.low:z.2f} to {correlation.high:z.2f}",
-                f"{correlation.n:,}",
-            ],
-            starts_block=key not in titles,  # sets the agreement between raters apart from the metrics
-        )
-        for key, correlation in correlations.items()
-    ]
-    return Grid(f"{name}, {replies:,} rated replies", ["Metric", "Spearman", "95% CI", "Replies"], lines)
 
 
 def sentences(*parts: str) -> str:
