@@ -11,6 +11,7 @@ defaults:
   - lora: none
   - exemplars: none
   - rerank: none
+  - conversations: none
   - systems: none
   - stages: none
   - metrics: none

@@ -5,7 +5,7 @@ these defaults.
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from datamodules.settings import HELD_OUT_SUBSETS, DataSettings
@@ -16,7 +16,7 @@ from lightning_modules.settings import (
     OptimSettings,
     RerankSettings,
 )
-from retort_core.errors import require, require_choice
+from retort_core.errors import UserError, require, require_choice
 from retrieval.settings import ExemplarSettings, KnnSettings
 
 # The settings that a device preset, such as `trainer=ddp`, sets. They describe the machine. The other
@@ -31,6 +31,7 @@ NO_EFFECT = (
     *(f"trainer.{key}" for key in ("timeout_seconds", "profiler", "detect_anomaly", "compile")),
     *(f"metrics.llm_judge.{key}" for key in ("url", "concurrency", "timeout", "retries")),
     *(f"model.{key}" for key in ("concurrency", "timeout", "retries")),  # for model=api
+    *(f"conversations.partner.{key}" for key in ("concurrency", "timeout", "retries")),
 )
 # The batch sizes that affect only floating-point rounding, that is, the last digits of a probability.
 # Changing them reruns no stage either.
@@ -39,6 +40,7 @@ ROUNDING = ("data.device_tokens", "decode.batch_size")
 # because a run identifies its corpus by content, not by path.
 FREE_ON_RESUME = (*NO_EFFECT, *ROUNDING, "data.root", "trainer.max_time")
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+MAX_CONVERSATION_TURNS = 500
 
 
 @dataclass
@@ -121,6 +123,15 @@ class TrainerSettings:
 
 
 @dataclass
+class PairSettings:
+    # If set, the run's reranker makes preference pairs on this many training contexts per task.
+    count: int | None = None
+
+    def __post_init__(self) -> None:
+        require(self.count is None or self.count > 0, "pairs.count", self.count, "at least 1")
+
+
+@dataclass
 class LoggerSettings:
     name: str = "csv"
     project: str = "retort"
@@ -134,6 +145,66 @@ class LoggerSettings:
 
     def __post_init__(self) -> None:
         require_choice("logger.name", self.name, ("csv", "wandb", "tensorboard"))
+
+
+@dataclass
+class ApiOptions:
+    """The settings of a model on a server with an OpenAI-compatible chat API."""
+
+    url: str | None = None
+    id: str | None = None  # the model's name on the server
+    instruction: str | None = None  # a system prompt, in which {language} stands for the reply's language
+    context_turns: int | None = None  # how many of the latest turns are sent; null means all
+    alternate_roles: bool = False  # whether to send only alternating turns, starting with the user's
+    fallback_reply: str | None = None  # replaces a refused reply; if null, a refusal stops the run
+    concurrency: int = 8  # parallel calls
+    timeout: float = 60  # seconds per call
+    retries: int = 5
+    extra_body: dict[str, Any] = field(default_factory=dict)  # additional fields for each request
+
+
+@dataclass
+class PartnerSettings(ApiOptions):
+    """The other speaker with `conversations=partner`: a finished run (`run`), or a served model (`url`)."""
+
+    max_tokens: int = 128  # the longest reply of a served model
+    revision: str | None = None  # any new value makes Retort ignore the server's cached answers
+    # The folder of a finished run or of an export. `conversations.partner=FOLDER` is short for this setting.
+    run: str | None = None
+    system: str | None = None  # which of that run's systems speaks; null means its model with all add-ons
+
+    def __post_init__(self) -> None:
+        require(self.max_tokens > 0, "conversations.partner.max_tokens", self.max_tokens, "at least 1")
+
+
+@dataclass
+class ConversationSettings:
+    name: str = "none"  # `self` for self-chat, or `partner`
+    count: int = 200  # the most conversations per task
+    turns: int = 10  # how many turns the evaluated system writes in each conversation
+    openings: str | None = None  # a file of openings; null means the starts of novel test dialogues
+    tasks: list[str] | None = None  # null means all of data.tasks
+    partner: PartnerSettings = field(default_factory=PartnerSettings)
+
+    def __post_init__(self) -> None:
+        require_choice("conversations.name", self.name, ("none", "self", "partner"))
+        require(self.count > 0, "conversations.count", self.count, "at least 1")
+        turns_range = f"from 1 to {MAX_CONVERSATION_TURNS}"
+        require(0 < self.turns <= MAX_CONVERSATION_TURNS, "conversations.turns", self.turns, turns_range)
+        partner, no_partner = self.partner, PartnerSettings()
+        if self.name == "partner":
+            is_run = partner.run and replace(partner, run=None, system=None) == no_partner
+            is_served = partner.url and partner.id and not (partner.run or partner.system)
+            if not (is_run or is_served):
+                raise UserError(
+                    "conversations=partner needs either a run or a server, and no setting of the other. Set "
+                    "conversations.partner=FOLDER, or conversations.partner.url and conversations.partner.id."
+                )
+        elif partner != no_partner:
+            raise UserError("The conversations.partner settings need conversations=partner.")
+        sizes = ConversationSettings.count, ConversationSettings.turns
+        if self.name == "none" and (self.openings or self.tasks or (self.count, self.turns) != sizes):
+            raise UserError("The conversations settings do nothing by themselves. Add conversations=self.")
 
 
 @dataclass
@@ -152,14 +223,18 @@ class Config:
     exemplars: ExemplarSettings = field(default_factory=ExemplarSettings)
     decode: DecodeSettings = field(default_factory=DecodeSettings)
     rerank: RerankSettings = field(default_factory=RerankSettings)
+    conversations: ConversationSettings = field(default_factory=ConversationSettings)
     # In these four groups, each entry maps a name to a class (`_target_`) and its settings. A system is a way
     # of replying, such as a reranker. A stage is a step of a run whose result is cached.
     systems: dict[str, Any] = field(default_factory=dict)
     stages: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)
+    pairs: PairSettings = field(default_factory=PairSettings)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     logger: LoggerSettings = field(default_factory=LoggerSettings)
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 4294967295")
+        can_make_pairs = self.pairs.count is None or self.rerank._target_ is not None
+        require(can_make_pairs, "rerank", "none", "a reranker such as mbr, to make pairs (pairs.count)")

@@ -17,23 +17,11 @@ from lightning_modules.inference.reranker import Candidate
 from lightning_modules.knn.evidence import Explanation
 from lightning_modules.training.progress import progress_bar
 from retort.config.overrides import parse_overrides
-from retort.config.targets import REPLYING_GROUPS
-from retort.config.values import is_under
-from retort.pipeline.devices import place_on, require_working
-from retort.pipeline.runner import require_results
+from retort.pipeline.systems.finished import checked_system, open_for_replying
 from retort.pipeline.systems.plan import planned_systems
-from retort.run.exports import ExportFolder, open_run_or_export
-from retort.run.reopening import refuse_changes, reopened_config
-from retort.run.servers import require_chosen_server
-from retort.run.system import main_system, stages_of
 from retort_core.errors import UserError, require, require_choice
 
 log = logging.getLogger(__name__)
-
-# These settings affect only how a finished run replies, so the caller may override them.
-_CHANGEABLE_SETTINGS = (*REPLYING_GROUPS, "decode", "trainer.precision", "data.device_tokens", "config_dir")
-# With `model=api`, the caller may override these too.
-_API_SETTINGS = tuple(f"model.{key}" for key in ("url", "instruction", "concurrency", "timeout", "retries"))
 
 
 class TrainedRun:
@@ -63,27 +51,14 @@ class TrainedRun:
         device: str | None = None,
         config_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._run = opened = open_run_or_export(Path(run))
-        if not opened.uses_api:
-            opened.require_stage("fit")
-        overrides = parse_overrides(list(settings))
-        code_dir = None if config_dir is None else Path(config_dir)
-        opened.values = reopened_config(opened, opened.saved, overrides, code_dir, REPLYING_GROUPS)
-        require_chosen_server(opened.folder.path, opened.values, overrides)
-        changeable = (*_CHANGEABLE_SETTINGS, *_API_SETTINGS) if opened.uses_api else _CHANGEABLE_SETTINGS
-        reason = "These settings need a new run, from `retort eval`"
-        refuse_changes(opened.saved, opened.values, lambda key: is_under(key, changeable), reason)
-        place_on(opened, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
-        require_working(opened.device)
-        systems = planned_systems(opened)
-        name = system or main_system(systems)
-        require_choice("The system", name, systems)
-        for layer in systems[name].layers():
-            if isinstance(opened.folder, ExportFolder) and "train" in layer.splits:
-                raise UserError(f"The system {layer.name} needs the training split, which an export lacks.")
-            layer.check()
-        require_results(opened, stages_of(systems[name]))
-        self.system, self._queries_answered = opened.system(name), 0
+        self._run = opened = open_for_replying(
+            Path(run),
+            parse_overrides(list(settings)),
+            None if config_dir is None else Path(config_dir),
+            torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")),
+        )
+        self.system: Any = checked_system(opened, planned_systems(opened), system).loaded()
+        self._queries_answered = 0
         if self._reads_labels and (defaults := opened.training_labels.stand_ins):
             names = ", ".join(f"{kind} {LABELS[kind][label]}" for kind, label in defaults.items())
             log.info("This model was never trained on unknown labels, so the default labels are: %s.", names)

@@ -3,9 +3,10 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -24,14 +25,33 @@ _NO_CONTEXT = ""  # the TF-IDF term of an empty context, so that dialogue openin
 Labels = frozenset[tuple[str, int]]  # a response's known act, emotion and topic, as (kind, value) pairs
 
 
-class Task(NamedTuple):
-    """The training examples of one language pair, and the test contexts to reply to.
+@dataclass(frozen=True)
+class TrainingExamples:
+    """Training contexts and their responses. What the baselines derive from them is computed only once.
 
     Contexts hold only utterances, without background text such as a persona.
     """
 
-    train_contexts: Sequence[Sequence[str]]
-    train_responses: Sequence[str]
+    contexts: Sequence[Sequence[str]]
+    responses: Sequence[str]
+
+    @cached_property
+    def tfidf(self) -> tuple[Any, csr_matrix]:
+        """A TF-IDF vectorizer that was fitted to the contexts, and the contexts' vectors."""
+        from sklearn.feature_extraction.text import TfidfVectorizer  # imported late: it takes a second
+
+        vectorizer = TfidfVectorizer(analyzer=_context_terms, sublinear_tf=True, dtype=np.float32)
+        return vectorizer, vectorizer.fit_transform(self.contexts)
+
+    @cached_property
+    def constant_reply(self) -> str:
+        return constant_reply(self.responses)
+
+
+class Task(NamedTuple):
+    """The training examples of one language pair, and the test contexts to reply to."""
+
+    train: TrainingExamples
     contexts: Sequence[Sequence[str]]
     seed: int
 
@@ -45,18 +65,18 @@ class Baseline(NamedTuple):
 BASELINES = {
     "copy": Baseline(
         "the response to the nearest training context",
-        lambda task: copy_replies(task.train_contexts, task.train_responses, task.contexts),
+        lambda task: copy_replies(task.train, task.contexts),
         reads_labels=True,
     ),
     "parrot": Baseline("the last utterance again", lambda task: parrot_replies(task.contexts)),
     "random": Baseline(
         "any training response",
-        lambda task: random_replies(task.train_responses, len(task.contexts), task.seed),
+        lambda task: random_replies(task.train.responses, len(task.contexts), task.seed),
         reads_labels=True,
     ),
     "constant": Baseline(
         "always the same training response",
-        lambda task: [constant_reply(task.train_responses)] * len(task.contexts),
+        lambda task: [task.train.constant_reply] * len(task.contexts),
         reads_labels=True,
     ),
 }
@@ -83,30 +103,23 @@ def labelled_replies(
         pool = sorted(
             row for present, matching in train_rows.items() if wanted <= present for row in matching
         )
-        narrowed = Task(
-            [task.train_contexts[row] for row in pool],
-            [task.train_responses[row] for row in pool],
-            [task.contexts[row] for row in rows],
-            task.seed,
+        train = TrainingExamples(
+            [task.train.contexts[row] for row in pool], [task.train.responses[row] for row in pool]
         )
+        narrowed = Task(train, [task.contexts[row] for row in rows], task.seed)
         replies.update(zip(rows, baseline.replies(narrowed), strict=True))
     return [replies[row] for row in range(len(labels))]
 
 
-def copy_replies(
-    train_contexts: Sequence[Sequence[str]], train_responses: Sequence[str], contexts: Sequence[Sequence[str]]
-) -> list[str]:
+def copy_replies(train: TrainingExamples, contexts: Sequence[Sequence[str]]) -> list[str]:
     """Return the response of each context's nearest training context, by TF-IDF of 1- and 2-grams."""
-    if len(train_contexts) != len(train_responses):
-        raise ValueError(f"{len(train_contexts)} contexts do not match {len(train_responses)} responses.")
-    _require_responses(train_responses)
+    if len(train.contexts) != len(train.responses):
+        raise ValueError(f"{len(train.contexts)} contexts do not match {len(train.responses)} responses.")
+    _require_responses(train.responses)
     if not contexts:
         return []
-    from sklearn.feature_extraction.text import TfidfVectorizer  # imported late: it takes a second
-
-    vectorizer = TfidfVectorizer(analyzer=_context_terms, sublinear_tf=True, dtype=np.float32)
-    train = vectorizer.fit_transform(train_contexts)
-    return [train_responses[row] for row in _nearest_rows(train, vectorizer.transform(contexts))]
+    vectorizer, vectors = train.tfidf
+    return [train.responses[row] for row in _nearest_rows(vectors, vectorizer.transform(contexts))]
 
 
 def parrot_replies(contexts: Sequence[Sequence[str]]) -> list[str]:

@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from conf.schema import DEVICE_KEYS, Config
+from conf.schema import DEVICE_KEYS, Config, ConversationSettings
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
@@ -38,6 +38,7 @@ GROUPS = (
     "exemplars",
     "decode",
     "rerank",
+    "conversations",
     *LIST_GROUPS,
     "trainer",
     "logger",
@@ -92,7 +93,7 @@ def compose_config(
     if config_dir is not None and not config_dir.expanduser().is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     folder = str(config_dir.expanduser().resolve()) if config_dir else (saved or {}).get("config_dir")
-    overrides = _with_algorithm_as_setting(overrides)
+    overrides = _with_shorthands_expanded(overrides)
     groups = {key: unquoted(value) for key, value in overrides.items() if key in GROUPS}
     values = _from_groups(groups, folder, group_cache)
     values["config_dir"] = folder
@@ -142,14 +143,13 @@ def with_typed_options(values: Values, sections: Collection[str]) -> Values:
     return values
 
 
-def _with_algorithm_as_setting(overrides: Overrides) -> Overrides:
-    """Turn `optim=muon` into `optim.algorithm=muon`, and likewise for `optim=adamw`.
-
-    Replacing the whole `optim` group would also discard the model's learning rate and label smoothing.
-    """
-    if unquoted(overrides.get("optim", "")) not in OPTIM_ALGORITHMS:
-        return overrides
-    return {"optim.algorithm" if key == "optim" else key: text for key, text in overrides.items()}
+def _with_shorthands_expanded(overrides: Overrides) -> Overrides:
+    """Give the full keys to `conversations.partner=FOLDER`, `optim=muon` and `optim=adamw`."""
+    full_keys = {"conversations.partner": "conversations.partner.run"}
+    # Replacing the whole `optim` group would also discard the model's learning rate and label smoothing.
+    if unquoted(overrides.get("optim", "")) in OPTIM_ALGORITHMS:
+        full_keys["optim"] = "optim.algorithm"
+    return {full_keys.get(key, key): text for key, text in overrides.items()}
 
 
 def _from_groups(groups: Overrides, folder: str | None, cache: GroupCache | None = None) -> Values:
@@ -253,7 +253,7 @@ def _sections_to_import(
 def _setting_type(key: str, values: Values, schemas: dict[str, Any]) -> Any:
     """Return the type to parse this setting's command-line value as."""
     group, _, rest = key.partition(".")
-    for section, schema in schemas.items():
+    for section, schema in (schemas | {"conversations": ConversationSettings}).items():
         if key.startswith(f"{section}.") and (kind := option_type(schema, key.removeprefix(f"{section}."))):
             return kind
     known = flatten(values)

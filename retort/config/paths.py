@@ -10,6 +10,7 @@ from retort.config import targets
 from retort.config.overrides import option_type
 from retort.config.values import Values, flatten, set_value
 
+_PATH_SETTINGS = ("data.root", "data.references", "conversations.openings", "conversations.partner.run")
 # The path option of each built-in class, listed here because importing the classes is slow. A user's class
 # declares a path option by annotating it as a Path.
 _PATH_OPTIONS = {
@@ -58,7 +59,7 @@ def _always_paths(values: Values, schemas: Mapping[str, Any]) -> list[str]:
         for field in (fields(schema) if schema else ())
         if option_type(schema, field.name) in (Path, list[Path])
     ]
-    return ["data.root", "data.references", *_option_keys(values, _PATH_OPTIONS), *annotated]
+    return [*_PATH_SETTINGS, *_option_keys(values, _PATH_OPTIONS), *annotated]
 
 
 def _maybe_paths(values: Values) -> list[str]:

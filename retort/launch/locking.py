@@ -14,14 +14,15 @@ from tempfile import TemporaryDirectory
 import yaml
 from filelock import FileLock, Timeout
 
+from conf.schema import FREE_ON_RESUME
 from retort import __version__
-from retort.config.values import Values
+from retort.config.values import Values, changed_keys, is_under
 from retort.launch.inheritance import inherit
 from retort.launch.planning import Job
 from retort.run.folder import RUN_FORMAT, RunFolder
 from retort.run.migrations import read_config, upgrade
 from retort.run.opening import open_run
-from retort.run.servers import remember_server
+from retort.run.servers import remember_servers
 from retort_core.errors import UserError
 from retort_core.files import remove, remove_partial_files, write_json, write_text
 from retort_core.names import file_name
@@ -92,7 +93,7 @@ def _prepare(folder: RunFolder, job: Job) -> None:
     values = job.values | {"run_dir": str(folder.path)}
     resumes = folder.record.exists()
     retries_eval = resumes and job.parent is not None and _is_unfinished_eval_of(folder, job.parent.folder)
-    if retries_eval and (read_config(folder.config) != values or job.corpus is not None):
+    if retries_eval and (_changes_results(read_config(folder.config), values) or job.corpus is not None):
         _empty(folder)
         resumes = False
     if resumes and not retries_eval and (job.parent or not job.values["resume"]):
@@ -109,7 +110,7 @@ def _prepare(folder: RunFolder, job: Job) -> None:
         upgrade(open_run(folder.path))
         job.earlier_config = folder.config.read_text("utf-8")
         job.earlier_stages = folder.read_record()["stages"]
-    remember_server(folder.path, values)
+    remember_servers(folder.path, values)
     write_text(folder.config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
     if not resumes:
         record: Values = {
@@ -133,17 +134,22 @@ def _is_unfinished_eval_of(folder: RunFolder, parent: RunFolder) -> bool:
     return record.get("evaluates") == str(parent.path) and "report" not in record["stages"]
 
 
+def _changes_results(before: Values, after: Values) -> bool:
+    """Return whether the configs differ in more than settings such as the devices or a server's timeout."""
+    return not all(is_under(key, FREE_ON_RESUME) for key in changed_keys(before, after))
+
+
 def _empty(folder: RunFolder) -> None:
     for path in folder.contents:
         remove(path)
 
 
 def undo_claim(job: Job, folder: RunFolder) -> None:
-    """After a UserError, restore a resumed run's config, or empty a new run that has no training curves."""
+    """After a UserError, restore a resumed run's config, or empty a new run that has no work to keep."""
     if job.earlier_config is not None:
         if folder.read_record()["stages"] == job.earlier_stages:  # no stage has used the new config
             write_text(folder.config, job.earlier_config)
-    elif job.parent is None and not folder.all_curves:
+    elif job.parent is None and not (folder.all_curves or folder.conversations("model").exists()):
         _empty(folder)
 
 

@@ -28,7 +28,7 @@ from retort.run.migrations.resuming import with_newer_options, without_repeated_
 from retort.run.opening import open_run
 from retort.run.reopening import refuse_changes, reopened_config
 from retort.run.run import Run
-from retort.run.servers import require_chosen_server
+from retort.run.servers import require_chosen_servers
 from retort.run.stage import Stage
 from retort_core.errors import UserError
 from retort_core.names import file_name
@@ -79,7 +79,7 @@ def training_job(overrides: Overrides, label: str, config_dir: Path | None, conf
     if values["resume"] and (not resumes or values["run_dir"] is None):
         raise UserError("Resume with both resume=true and run_dir=FOLDER on the command line.")
     if config_file is not None:
-        require_chosen_server(config_file.parent, values, overrides)
+        require_chosen_servers(config_file.parent, values, overrides)
     if label:
         values["name"] += f"-{label}"
     return Job(values)
@@ -92,7 +92,7 @@ def _resume_job(run: Run, overrides: Overrides, config_dir: Path | None) -> Job:
         f"A resume cannot change the run in {run.folder.path} "
         "(for other knn or decode settings, or another split, use `retort eval`)"
     )
-    require_chosen_server(run.folder.path, values, overrides)
+    require_chosen_servers(run.folder.path, values, overrides)
     refuse_resume(run, values, [Prepare()] if run.uses_api else [Prepare(), Fit(values)], reason)
     return Job(values)
 
@@ -165,6 +165,7 @@ def evaluation_job(
     values = reopened_config(
         parent, saved, other_overrides, config_dir, (*targets.REPLYING_GROUPS, "stages", "metrics")
     )
+    require_chosen_servers(parent.folder.path, values, overrides)
     refuse_on_eval(parent, values)
     refuse_other_validation_split(parent, values, data_overrides)
     if label:

@@ -27,7 +27,7 @@ from retort.run.fingerprint import ABSENT, Fingerprint, with_needs
 from retort.run.run import Run
 from retort.run.stage import Stage
 from retort_core.errors import UserError, require, require_choice
-from retort_core.files import remove, text_hash, write_json
+from retort_core.files import remove, text_hash, write_json, write_text
 
 log = logging.getLogger(__name__)
 
@@ -147,8 +147,23 @@ class Runner:
             run.forget(stage.name)
         if stage.distributed:
             run.update(precision=run.precision)
-        remove(run.folder.output(stage.name))
-        return self.fingerprint(stage)
+        wanted = self.fingerprint(stage)
+        if stage.is_resumable:
+            self._discard_outdated_progress(stage, wanted)
+        else:
+            remove(run.folder.output(stage.name))
+        return wanted
+
+    def _discard_outdated_progress(self, stage: Stage, wanted: Fingerprint) -> None:
+        """Delete a resumable stage's files, unless it wrote them with the inputs that it has now."""
+        folder = self.run.folder
+        inputs = Fingerprint.merged([Fingerprint.recorded(self.run.record, *stage.needs), wanted])
+        marker = folder.output(stage.name) / f"inputs-{inputs.digest}"
+        if not marker.exists():
+            remove(marker.parent)
+            for path in [path for pattern in stage.writes for path in folder.path.glob(pattern)]:
+                remove(path)
+            write_text(marker, "")
 
     def _guard_fixed_files(self, stage: Stage) -> None:
         """Refuse to resume if the input files of a stage such as fit have changed since that stage began."""

@@ -16,6 +16,9 @@ class Baseline(System):
     settings = ("seed",)
     splits = ("train",)
 
+    def __init__(self) -> None:
+        self._training: dict[str, baselines.TrainingExamples] = {}  # by task, since a chat asks at every turn
+
     @property
     def needs(self) -> list[str]:  # type: ignore[override]
         """A baseline needs fit, if the run has a model: the tokenizer determines whether labels are used."""
@@ -23,13 +26,16 @@ class Baseline(System):
 
     def candidates(self, queries: Sequence[Query], n: int) -> list[list[Candidate]]:
         baseline, train = baselines.BASELINES[self.name], self.run.examples["train"]
-        rows = train.rows_by_task()[Task.parse(queries[0].task)]
+        task_name = queries[0].task
+        rows = train.rows_by_task()[Task.parse(task_name)]
+        if task_name not in self._training:
+            self._training[task_name] = baselines.TrainingExamples(
+                list(map(train.utterances, rows)), list(map(train.response, rows))
+            )
         contexts = [query.utterances for query in queries]
         # In a chat, where queries have no id, vary the seed so that each turn gets a new random reply.
         seed = self.run.config.seed + (queries[0].number if queries[0].id is None else 0)
-        task = baselines.Task(
-            list(map(train.utterances, rows)), list(map(train.response, rows)), contexts, seed
-        )
+        task = baselines.Task(self._training[task_name], contexts, seed)
         kinds = {kind for query in queries for kind in query.labels} if baseline.reads_labels else set()
         if not kinds:
             return [[Candidate(reply)] for reply in baseline.replies(task)]

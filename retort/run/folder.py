@@ -11,6 +11,7 @@ from retort_core.files import read_versioned_json, write_json
 # The current format versions of run.json and metrics.json.
 RUN_FORMAT = 6
 SCORES_FORMAT = 1
+PEOPLE = "people"  # stands in for a system's name, for the conversations that the corpus's speakers held
 
 
 def _checked_name(name: str) -> str:
@@ -75,7 +76,8 @@ class RunFolder:
         """The top-level files and folders that a run writes."""
         files = [self.config, self.record, self.corpus, self.metrics, self.report]
         folders = [self.tokenizer, self.best_checkpoint.parent, self.datastores, self.scores, self.logs]
-        return [*files, *folders, self.predictions("model").parent, self.output("any").parent]
+        parents = [path.parent for path in (self.predictions("any"), self.conversations("any"))]
+        return [*files, *folders, *parents, self.output("any").parent]
 
     def output(self, stage: str) -> Path:
         """Return the folder for a stage's files."""
@@ -165,6 +167,9 @@ class RunFolder:
 
     def predictions(self, system: str) -> Path:
         return self.path / "predictions" / f"{_checked_name(system)}.jsonl"
+
+    def conversations(self, system: str) -> Path:
+        return self.path / "conversations" / f"{_checked_name(system)}.jsonl"
 
     @property
     def metrics(self) -> Path:

@@ -90,6 +90,7 @@ class Run:
         self.device: Any = "cpu"
         self.precision = "32-true"
         self.system_factories: Mapping[str, Callable[[], Any]] = {}  # each gives a new, unloaded `System`
+        self.partner_factory: Callable[[Run], Any]  # gives the `System` of `conversations.partner`
         self._cache: dict[Callable[[Run], Any], Any] = {}
 
     def cached(self, make: Callable[["Run"], T]) -> T:
@@ -118,6 +119,11 @@ class Run:
     def uses_api(self) -> bool:
         """Whether a model on a server gives the run's replies, as with `model=api`."""
         return calls_server(self.values)
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether the run's systems also hold whole conversations, as with `conversations=self`."""
+        return bool(self.values["conversations"]["name"] != "none")
 
     @property
     def seed(self) -> int | str:

@@ -50,6 +50,9 @@ class Stage:
     # Whether the stage, like fit, is never redone once it has finished in a run. A resume then refuses
     # changes to the stage's inputs.
     is_never_redone = False
+    # Whether the stage saves its progress in its own files. If its inputs are unchanged after an
+    # interruption, it finds those files as it left them. Otherwise the runner deletes them first.
+    is_resumable = False
     is_shared = True  # whether another run, such as one from `retort eval`, may reuse the result
     stage_names: Mapping[str, str] = {}  # see `RenamingRun`
 

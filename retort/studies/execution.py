@@ -17,7 +17,7 @@ from retort.launch.queue import Queue, slot_environments
 from retort.messages import relay
 from retort.reports.runs import open_results
 from retort.run.opening import open_run
-from retort.run.run import calls_server
+from retort.run.servers import server_urls
 from retort.studies.kept import keep_divergence, keep_record, missing_baselines
 from retort.studies.runs import StudyRun
 from retort_core.errors import UserError
@@ -75,9 +75,8 @@ def _job(run: StudyRun) -> Job | None:
         return Job(
             run.values, open_run(model_folders[0]) if model_folders else None, siblings=model_folders[1:]
         )
-    overrides = {"resume": "true", "run_dir": str(folder.path)}
-    if calls_server(run.values):  # use the study's URL, since a stranger may have written the folder's config
-        overrides["model.url"] = run.values["model"]["url"]
+    # Use the study's URLs, since a stranger may have written the folder's config.
+    overrides = {"resume": "true", "run_dir": str(folder.path)} | server_urls(run.values)
     job = training_job(overrides, "", config_dir, None)
     for key, value in flatten(run.values).items():
         if is_under(key, FREE_ON_RESUME) and key != "resume":

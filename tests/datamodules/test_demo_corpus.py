@@ -5,7 +5,7 @@ import sacrebleu
 
 from datamodules.corpora import demo
 from datamodules.dialogue import ReadRequest
-from evaluation.scores.baselines import BASELINES, Task, labelled_replies
+from evaluation.scores.baselines import BASELINES, Task, TrainingExamples, labelled_replies
 from retort_core.errors import UserError
 from tests.small_models import demo_corpus
 
@@ -60,6 +60,6 @@ def test_the_labels_do_not_give_the_reply_away():
     (known, known_labels), (references, labels) = (
         responses_and_labels(splits[name]) for name in ("train", "test")
     )
-    task = Task([[]] * len(known), known, [[]] * len(references), seed=0)
+    task = Task(TrainingExamples([[]] * len(known), known), [[]] * len(references), seed=0)
     replies = labelled_replies(BASELINES["random"], task, known_labels, labels)
     assert sacrebleu.corpus_bleu(replies, [references]).score < 10

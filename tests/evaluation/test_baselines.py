@@ -12,7 +12,13 @@ from datamodules.settings import DataSettings
 from evaluation.counts import score_replies
 from evaluation.predictions import Prediction
 from evaluation.scores import baselines
-from evaluation.scores.baselines import constant_reply, copy_replies, parrot_replies, random_replies
+from evaluation.scores.baselines import (
+    TrainingExamples,
+    constant_reply,
+    copy_replies,
+    parrot_replies,
+    random_replies,
+)
 from evaluation.scores.subsets import score_predictions
 from retort_core.errors import UserError
 from retort_core.text import word_tokens
@@ -29,13 +35,14 @@ def test_copy_finds_the_nearest_context_across_blocks(monkeypatch):
     )
     known = vectorizer.fit_transform(map(" ".join, train))
     similarity = (vectorizer.transform(map(" ".join, queries)) @ known.T).toarray()
-    replies = copy_replies(train, [str(row) for row in range(len(train))], queries)
+    replies = copy_replies(TrainingExamples(train, [str(row) for row in range(len(train))]), queries)
     assert np.array_equal([int(reply) for reply in replies], similarity.argmax(1))
 
 
 def test_copy_answers_a_context_without_known_words():
-    assert copy_replies([["a"], ["b"]], ["first", "second"], [["zzz"], [""]]) == ["first", "first"]
-    assert copy_replies([["a"]], ["first"], []) == []
+    train = TrainingExamples([["a"], ["b"]], ["first", "second"])
+    assert copy_replies(train, [["zzz"], [""]]) == ["first", "first"]
+    assert copy_replies(train, []) == []
 
 
 def test_random_replies_are_training_responses_chosen_by_seed():
@@ -48,7 +55,7 @@ def test_random_replies_are_training_responses_chosen_by_seed():
 
 def test_no_training_responses_is_an_error():
     with pytest.raises(UserError, match="training response"):
-        copy_replies([], [], [["a"]])
+        copy_replies(TrainingExamples([], []), [["a"]])
     with pytest.raises(UserError, match="training response"):
         random_replies([], 1, seed=0)
 
@@ -111,7 +118,8 @@ def test_copy_scores_on_dailydialog(real_examples):
     train, test, valid = real_examples
     examples = test + valid
     replies = copy_replies(
-        [row.context for row in train], [row.reference for row in train], [row.context for row in examples]
+        TrainingExamples([row.context for row in train], [row.reference for row in train]),
+        [row.context for row in examples],
     )
     bleu4 = {subset: figures["bleu4"] for subset, figures in scores_of(test, replies[: len(test)]).items()}
     assert bleu4 == pytest.approx({"all": 32.84, "clean": 2.53, "novel": 1.20, "leaked": 88.10}, abs=0.01)

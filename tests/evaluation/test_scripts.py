@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from evaluation.counts import score_replies
 from evaluation.predictions import Prediction
-from evaluation.scores.baselines import copy_replies
+from evaluation.scores.baselines import TrainingExamples, copy_replies
 from evaluation.scores.subsets import score_predictions
 from evaluation.training_text import TrainingText
 from retort_core.errors import UserError
@@ -88,7 +88,9 @@ def test_sacrebleu_counts_characters_where_there_are_no_spaces(code, reply, refe
 
 def test_copy_finds_a_context_by_part_of_a_run_of_kana():
     contexts = [["おはようございます"], ["といれはどこですか"]]
-    assert copy_replies(contexts, ["greeting", "way"], [["あのうといれはどこでしょう"]]) == ["way"]
+    assert copy_replies(
+        TrainingExamples(contexts, ["greeting", "way"]), [["あのうといれはどこでしょう"]]
+    ) == ["way"]
 
 
 def test_replies_in_another_of_the_runs_languages_are_counted():

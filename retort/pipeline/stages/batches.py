@@ -37,12 +37,19 @@ class _StepModule(LightningModule):
 
 
 def _run_test_loop(
-    run: Run, title: str, step: Callable[[Any], Any], loader: Any, callbacks: Sequence[Callback] = ()
+    run: Run,
+    title: str,
+    step: Callable[[Any], Any],
+    loader: Any,
+    callbacks: Sequence[Callback] = (),
+    host: Run | None = None,
 ) -> None:
+    """Run the model of `run` in its precision, on the devices of `host`, which by default is the same run."""
+    host = host or run
     trainer = make_trainer(
-        replace(run.config.trainer, precision=run.precision), title, [*callbacks], run.folder
+        replace(host.config.trainer, precision=run.precision), title, [*callbacks], host.folder
     )
-    with advising_on_memory(run, title, loaded_model(run).costs):
+    with advising_on_memory(host, title, loaded_model(run).costs):
         trainer.test(_StepModule(step), loader, verbose=False)
 
 
@@ -60,13 +67,19 @@ def run_batches_of_rank(
     step: Callable[[Any], Any],
     batches: Sequence[Any],
     callbacks: Sequence[Callback] = (),
+    host: Run | None = None,
 ) -> None:
     """Call `step` with this process's share of the batches. The callbacks get its results as `outputs`."""
     # The loader yields batch indices. A process with no batch gets an out-of-range index, because Lightning
     # would skip the hooks of a process with an empty loader, and the other processes would wait for it.
     indices = list(range(ranks.rank(), max(len(batches), ranks.count()), ranks.count()))
     _run_test_loop(
-        run, title, lambda index: step(batches[index]) if index < len(batches) else {}, indices, callbacks
+        run,
+        title,
+        lambda index: step(batches[index]) if index < len(batches) else {},
+        indices,
+        callbacks,
+        host,
     )
 
 

@@ -5,8 +5,10 @@ from typing import Any
 
 from evaluation.metric import Metric
 from retort.config.targets import Target, input_files, sections
+from retort.pipeline.stages.converse import conversation_stages
 from retort.pipeline.stages.fit import Fit
 from retort.pipeline.stages.measure import measure_stages
+from retort.pipeline.stages.openings import Openings
 from retort.pipeline.stages.perplexity import ScoreReferences
 from retort.pipeline.stages.prepare import Prepare
 from retort.pipeline.stages.report import Report
@@ -22,6 +24,8 @@ def plan(
 ) -> list[Stage]:
     """Return the run's stages. `trackers` are the Lightning loggers that fit writes to."""
     stages: list[Stage] = [Prepare()]
+    if run.has_conversations:
+        stages.append(Openings())
     if Fit.name in systems["model"].needs:
         stages.append(Fit(run.values, trackers))
     # The plain model comes first in `systems`, so it is tested before any kNN datastore is built.
@@ -30,6 +34,8 @@ def plan(
         if scorer := system.scorer():
             stages.append(ScoreReferences(scorer))
     stages += [stage for system in systems.values() for stage in system.later_stages()]
+    if run.has_conversations:
+        stages += conversation_stages(run, systems.values())
     stages += [_named_stage(run, section) for section in sections(run.values, ["stages"])]
     stages += measure_stages(run, systems, metrics)
     return [*stages, Score(systems, stages), Report(metrics)]

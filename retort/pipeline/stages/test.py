@@ -21,12 +21,14 @@ def answer_queries(
     queries: Sequence[Query],
     n: int = 1,
     callbacks: Sequence[Any] = (),
+    host: Run | None = None,
 ) -> list[Any]:
     """Batch the queries, call `step` on each batch, and return the results in the order of the queries.
 
     If the system uses the model, the run's processes divide the batches under a Trainer with these callbacks,
     and every process gets all results. Other systems run in this process alone, without torch. `n` is the
-    number of candidates per query, which limits the batch size.
+    number of candidates per query, which limits the batch size. `host` is the run whose processes do the
+    work, if the system belongs to another run, as a conversation's partner does.
     """
     batches, results = system.batched(queries, n), dict[int, Any]()
 
@@ -37,7 +39,7 @@ def answer_queries(
     if next(system.layers()).uses_model:
         from retort.pipeline.stages.batches import run_batches_of_rank
 
-        run_batches_of_rank(system.run, title, answer, batches, callbacks)
+        run_batches_of_rank(system.run, title, answer, batches, callbacks, host)
         results = {number: result for share in ranks.gather(results) for number, result in share.items()}
     else:
         for batch in batches:

@@ -1,11 +1,15 @@
-"""`model=api`: a model on a server with an OpenAI-compatible chat API, in place of a trained model."""
+"""`model=api`: a model on a server with an OpenAI-compatible chat API, in place of a trained model.
+
+Such a model can also be the partner in a run's conversations.
+"""
 
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
+from conf.schema import ApiOptions, PartnerSettings
 from datamodules.queries import Query
 from datamodules.settings import Task
 from datamodules.tokens.chat_template import Message, alternating
@@ -36,23 +40,11 @@ _LANGUAGE_NAMES = {"en": "English", "zh": "Chinese", "de": "German", "it": "Ital
 _LOCAL_DECODE_KEYS = ("beams", "length_penalty", "min_tokens", "no_repeat_ngram", "repetition_penalty")
 
 
-@dataclass
-class ApiOptions:
-    url: str | None = None
-    id: str | None = None  # the model's name on the server
-    instruction: str | None = None  # a system prompt, in which {language} stands for the reply's language
-    context_turns: int | None = None  # how many of the latest turns are sent; null means all
-    alternate_roles: bool = False  # whether to send only alternating turns, starting with the user's
-    fallback_reply: str | None = None  # replaces a refused reply; if null, a refusal stops the run
-    concurrency: int = 8  # parallel calls
-    timeout: float = 60  # seconds per call
-    retries: int = 5
-    extra_body: dict[str, Any] = field(default_factory=dict)  # additional fields for each request
-
-
 class ApiModel(System):
     """A system that makes one call to a server for each candidate reply."""
 
+    section = "model"  # where the config has the options
+    limit_key = "decode.max_tokens"  # the setting that limits a reply's length
     splits = ()
     settings = (
         *("seed", "decode", "model.name", "model._target_", "model.revision"),
@@ -63,21 +55,26 @@ class ApiModel(System):
         self.options = options
 
     def check(self) -> None:
-        options, config = self.options, self.run.config
-        # A run may come from a stranger, and only `model.url` is checked to be a server that the user chose.
-        if self.name != "model":
+        options, section = self.options, self.section
+        # A run may come from a stranger, and no other section is checked for a server that the user chose.
+        if self.name != section:
             raise UserError(f"systems.{self.name} cannot call a server. Use model=api in a separate run.")
         if not options.url or not options.id:
             raise UserError(
                 "Set model.url to a server, such as http://localhost:8080/v1, and model.id to a model on "
                 "that server. The contexts and any exemplars will be sent there."
             )
-        check_server_options(options, "model")
+        check_server_options(options, section)
         turns = options.context_turns
-        require(turns is None or turns > 0, "model.context_turns", turns, "at least 1")
-        if config.exemplars.train:
+        require(turns is None or turns > 0, f"{section}.context_turns", turns, "at least 1")
+        if self.run.uses_api and self.run.config.exemplars.train:
             raise UserError("model=api trains nothing. Set exemplars.train=false.")
-        _require_sendable(config.decode)
+        _require_sendable(self.decode_settings())
+
+    @property
+    def revision(self) -> str | None:
+        """A name that gives new weights a separate cache, even if their URL and id are unchanged."""
+        return self.run.config.model.revision
 
     def later_stages(self) -> list[Stage]:
         return [ApiCaveats()]
@@ -112,8 +109,7 @@ class ApiModel(System):
 
     def _client(self, settings: Settings) -> ChatClient:
         if (key := json.dumps(settings)) not in self._clients:
-            # `model.revision` gives new weights a separate cache, even if their URL and id are unchanged.
-            cache = cache_folder() / "api" / text_hash(str(self.run.config.model.revision))[:12]
+            cache = cache_folder() / "api" / text_hash(str(self.revision))[:12]
             self._clients[key] = ChatClient(self.options, str(self.options.id), settings, cache)
         return self._clients[key]
 
@@ -138,16 +134,17 @@ class ApiModel(System):
         calls = client.announce(questions)
         if cached := len(set(map(json.dumps, questions))) - calls:
             log.info(
-                "Reusing %s cached answers of %s. If its weights have changed, set a new model.revision.",
+                "Reusing %s cached answers of %s. If its weights have changed, set a new %s.revision.",
                 f"{cached:,}",
                 client.model,
+                self.section,
             )
 
     def _make_trial_calls(self, client: ChatClient, questions: Sequence[Question]) -> None:
         """Raise a UserError if no question gets a reply, since the scores would say nothing of the model."""
         answers = client.answers(questions)
         if not any(map(_is_reply, answers)):
-            raise UserError(f"{client.model} at {client.url} gave no reply. {_failure_text(answers[0])}")
+            raise UserError(f"{client.model} at {client.url} gave no reply. {self._failure_text(answers[0])}")
 
     def _require_all_replies(
         self, queries: Sequence[Query], answers_by_query: Sequence[list[Answer]]
@@ -161,9 +158,23 @@ class ApiModel(System):
             query, answer = failures[0]
             raise UserError(
                 f"{self.options.id} gave no reply to {len(failures):,} of {len(queries):,} contexts, such as "
-                f"{query.id or f'number {query.number + 1}'}. {_failure_text(answer)} To score a fixed text "
-                "in place of those replies, set model.fallback_reply. The other answers are cached."
+                f"{query.id or f'number {query.number + 1}'}. {self._failure_text(answer)} To use a fixed "
+                f"text in place of those replies, set {self.section}.fallback_reply. The other answers are "
+                "cached."
             )
+
+    def _failure_text(self, answer: Answer) -> str:
+        """Say why an answer holds no reply, and which settings may help."""
+        if "refusal" in answer:
+            return (
+                f"The server said: {answer['refusal']}. For a context that is too long, set "
+                f"{self.section}.context_turns. For roles that the server rejects, set "
+                f"{self.section}.alternate_roles=true."
+            )
+        return (
+            f"It reached {self.limit_key} before it wrote any reply, as a model that thinks first does. "
+            f"Raise that limit, or turn thinking off in {self.section}.extra_body."
+        )
 
     def _as_candidates(self, answers: Sequence[Answer], client: ChatClient) -> list[Candidate]:
         """Return one query's candidates, the most likely first.
@@ -181,6 +192,21 @@ class ApiModel(System):
         if not candidates:
             return [Candidate(str(self.options.fallback_reply), evidence={"fallback": True})]
         return sorted(candidates, key=lambda candidate: -candidate.log_probability)
+
+
+class ApiPartner(ApiModel):
+    """A served model as a partner. It ignores the run's `decode` and `seed`, to be the same for every run."""
+
+    section = "conversations.partner"
+    limit_key = f"{section}.max_tokens"
+    options: PartnerSettings
+
+    @property
+    def revision(self) -> str | None:
+        return self.options.revision
+
+    def decode_settings(self) -> DecodeSettings:
+        return DecodeSettings(max_tokens=self.options.max_tokens)
 
 
 def _require_sendable(decode: DecodeSettings) -> None:
@@ -213,19 +239,6 @@ def _call_seed(run_seed: int, query: Query, sample: int) -> int:
 
 def _is_reply(answer: Answer) -> bool:
     return "refusal" not in answer and not is_unfinished_thought(answer)
-
-
-def _failure_text(answer: Answer) -> str:
-    """Say why an answer holds no reply, and which settings may help."""
-    if "refusal" in answer:
-        return (
-            f"The server said: {answer['refusal']}. For a context that is too long, set model.context_turns. "
-            "For roles that the server rejects, set model.alternate_roles=true."
-        )
-    return (
-        "It reached decode.max_tokens before it wrote any reply, as a model that thinks first does. Raise "
-        "that limit, or turn thinking off in model.extra_body."
-    )
 
 
 def _unused_settings(client: ChatClient, answer: Answer) -> list[str]:

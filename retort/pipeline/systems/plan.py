@@ -5,10 +5,12 @@ each combination of wrappers, such as kNN and a reranker. Any other system, such
 without wrappers.
 """
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 from evaluation.scores.baselines import BASELINES
 from retort.config.targets import Target, imported, input_files, sections
@@ -16,7 +18,7 @@ from retort.pipeline.systems.stage_names import StageNames
 from retort.run.baselines import Baseline
 from retort.run.run import Run
 from retort.run.system import System, Wrapper
-from retort_core.errors import UserError
+from retort_core.errors import UserError, errors_prefixed
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,30 @@ def planned_systems(run: Run) -> dict[str, System]:
     factories = [partial(_composed, run, chain, stage_names) for chain in chains]
     systems = {system.name: system for system in (make() for make in factories)}
     run.system_factories = dict(zip(systems, factories, strict=True))
+    run.partner_factory = _partner
     return systems
+
+
+def _partner(run: Run) -> System:
+    """Return the other speaker of the run's conversations: a served model, or a system of a finished run."""
+    import torch
+
+    from retort.pipeline.systems.api import ApiPartner
+    from retort.pipeline.systems.finished import checked_system, open_for_replying
+
+    config, settings = run.config, run.config.conversations.partner
+    if settings.run is None:
+        served = ApiPartner(settings)
+        served.run, served.name = run, served.section
+        served.check()
+        return served
+    # The partner keeps its own settings, apart from the batch sizes, which must suit this run's device.
+    sizes = {"decode.batch_size": config.decode.batch_size, "data.device_tokens": config.data.device_tokens}
+    overrides = {key: json.dumps(size) for key, size in sizes.items()}
+    config_dir = Path(config.config_dir) if config.config_dir else None
+    with errors_prefixed("conversations.partner: "):
+        opened = open_for_replying(Path(settings.run), overrides, config_dir, torch.device(run.device))
+        return checked_system(opened, planned_systems(opened), settings.system)
 
 
 def _parts(run: Run) -> Iterator[SystemSpec]:

@@ -1,0 +1,203 @@
+"""The stages in which each system holds whole conversations, with itself or with a partner.
+
+A system is a way of replying, such as the model or a baseline. It speaks as the `assistant`. The other side
+speaks as the `user`, and is the partner or, in self-chat, the system again.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from conf.schema import MAX_CONVERSATION_TURNS
+from datamodules.queries import Query
+from datamodules.settings import Task
+from evaluation.conversations.conversation import Conversation, read_conversations, write_conversations
+from lightning_modules.training import ranks
+from retort.config.values import Values
+from retort.pipeline.stages.openings import Opening, Openings, openings_of
+from retort.pipeline.stages.partner import partner_hashes, partner_identity, partner_of
+from retort.pipeline.stages.test import SystemStage, answer_queries
+from retort.run.folder import PEOPLE
+from retort.run.publishing import Scores
+from retort.run.run import Run
+from retort.run.stage import Stage
+from retort.run.system import System
+from retort_core.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_OTHER_ROLE = {"user": "assistant", "assistant": "user"}
+
+
+def conversation_stages(run: Run, systems: Iterable[System]) -> list[Stage]:
+    """Return a stage for each system, and one for the corpus's own conversations if it has the openings."""
+    stages: list[Stage] = [Converse(system) for system in systems]
+    return stages if run.config.conversations.openings else [*stages, PeoplesConversations()]
+
+
+class Converse(SystemStage):
+    """Has one system continue every opening. All conversations advance together, one turn at a time.
+
+    The file of conversations is rewritten after each turn, and a resumed stage continues from that file.
+    """
+
+    revision = 1
+    is_resumable = True
+
+    def __init__(self, system: System) -> None:
+        super().__init__("converse", system)
+        self.settings = [*(self.settings or ()), "conversations"]
+        self.needs = [*self.needs, Openings.name]
+        self.writes = (f"conversations/{system.name}.jsonl",)
+        self.distributed = True  # even a baseline may have a model as its partner
+        self.depends_on_rounding |= bool(system.run.config.conversations.partner.run)
+
+    def file_hashes(self, run: Run) -> dict[str, str | None]:
+        return super().file_hashes(run) | partner_hashes(run)
+
+    def run(self, run: Run) -> Values:
+        name, settings, openings = self.system.name, run.config.conversations, openings_of(run)
+        path = run.folder.conversations(name)
+        conversations = ranks.on_first(
+            lambda: read_conversations(path) if path.exists() else [_begun(run, start) for start in openings]
+        )
+        system = Speaker(run.system_factories[name](), run)
+        speakers = {"assistant": system, "user": system if settings.name == "self" else run.cached(_partner)}
+        log.info("Conversing: %s with %s.", name, "itself" if settings.name == "self" else "the partner")
+        while due := _due_next(conversations, settings.turns):
+            first = conversations[due[0]]
+            role, title = _next_role(first), f"Conversing {name}, turn {len(first.replies) + 1}"
+            queries = [_next_query(run, conversations[index], openings[index]) for index in due]
+            try:
+                replies = speakers[role].replies(title, queries)
+            except UserError as error:
+                raise UserError(
+                    f"{name if speakers[role] is system else 'The partner'} failed. {error} The earlier "
+                    f"turns are saved, so you can also continue with resume=true run_dir={run.folder.path}."
+                ) from error
+            for index, reply in zip(due, replies, strict=True):
+                messages = [*conversations[index].messages, {"role": role, "content": reply}]
+                conversations[index] = replace(conversations[index], messages=messages)
+            if ranks.rank() == 0:
+                write_conversations(path, conversations)
+        return {"partner": partner_identity(run)}
+
+    def publish(self, run: Run, scores: Scores) -> None:
+        """Say how many turns are a fixed text, because a server refused to reply."""
+        fallbacks = {
+            "assistant": ("model.fallback_reply", run.uses_api and run.values["model"]["fallback_reply"]),
+            "user": ("conversations.partner.fallback_reply", run.config.conversations.partner.fallback_reply),
+        }
+        for role, (key, text) in fallbacks.items():
+            conversations = read_conversations(run.folder.conversations(self.system.name)) if text else []
+            count = sum(
+                message["content"] == text and (message["role"] == role or conversation.self_chat)
+                for conversation in conversations
+                for message in conversation.messages[conversation.opening :]
+            )
+            if count:
+                warning = f"In conversations, {key} replaced {count:,} of the server's turns."
+                scores.warn("fallback", self.system.name, warning)
+                scores.stage_scores.notes.append(f"{self.system.name}: {warning}")
+
+
+class PeoplesConversations(Stage):
+    """Writes how the corpus's speakers continued the same openings, as a reference for the systems."""
+
+    name = f"converse {PEOPLE}"
+    settings = ("conversations",)
+    splits = ()
+    needs = (Openings.name,)
+    writes = (f"conversations/{PEOPLE}.jsonl",)
+
+    def file_hashes(self, run: Run) -> dict[str, str | None]:
+        return super().file_hashes(run) | partner_hashes(run)
+
+    def run(self, run: Run) -> Values:
+        conversations = []
+        for opening in openings_of(run):
+            messages = [*opening.messages, *(opening.continuation or ())]
+            whole = replace(_begun(run, opening), messages=messages)
+            last = whole.scored_positions[: run.config.conversations.turns][-1]
+            conversations.append(replace(whole, messages=messages[: last + 1]))
+        write_conversations(run.folder.conversations(PEOPLE), conversations)
+        return {"partner": partner_identity(run)}
+
+
+class Speaker:
+    """One side of the conversations. Its system is loaded when it first speaks, and only where it runs."""
+
+    def __init__(self, system: System, run: Run) -> None:
+        self.system, self.run = system, run
+
+    @cached_property
+    def _loaded(self) -> System:
+        return self.system.loaded()
+
+    def replies(self, title: str, queries: Sequence[Query]) -> list[str]:
+        """Return the reply to each query, on every process. `title` labels the progress bar."""
+
+        def answer() -> list[str]:
+            system = self._loaded
+            replies = answer_queries(system, title, system.reply, queries, host=self.run)
+            return [reply.text for reply in replies]
+
+        # The processes share a model's batches. Anything else runs once, so that no call is paid for twice.
+        return answer() if next(self.system.layers()).uses_model else ranks.on_first(answer)
+
+
+def _partner(run: Run) -> Speaker:
+    return Speaker(partner_of(run), run)
+
+
+def _begun(run: Run, opening: Opening) -> Conversation:
+    """Return a conversation that holds only its opening."""
+    return Conversation(
+        id=str(opening.id),
+        task=opening.task,
+        messages=opening.messages,
+        opening=len(opening.messages),
+        self_chat=run.config.conversations.name == "self",
+        dialogue=None if opening.continuation is None else str(opening.id),
+    )
+
+
+def _next_role(conversation: Conversation) -> str:
+    return "user" if conversation.messages[-1]["role"] == "assistant" else "assistant"
+
+
+def _due_next(conversations: Sequence[Conversation], turns: int) -> list[int]:
+    """Return the indices of the unfinished conversations that advance next. One side speaks in all of them.
+
+    An opening from a file may end with either side. The `user` goes first, which brings them all into step.
+    """
+    unfinished = [
+        index for index, conversation in enumerate(conversations) if len(conversation.replies) < turns
+    ]
+    return [index for index in unfinished if _next_role(conversations[index]) == "user"] or unfinished
+
+
+def _next_query(run: Run, conversation: Conversation, opening: Opening) -> Query:
+    """Return the conversation as its next speaker sees it. It has no labels, since there is no reference."""
+    task, messages = Task.parse(conversation.task), conversation.messages
+    roles, texts = [message["role"] for message in messages], [message["content"] for message in messages]
+    grounding = texts[0] if roles[0] == "system" else None
+    # The number seeds sampling. It differs for each conversation and turn, and depends on no batch.
+    tasks = run.config.data.tasks
+    conversation_number = opening.id * len(tasks) + tasks.index(conversation.task)
+    number = conversation_number * 2 * MAX_CONVERSATION_TURNS + len(messages) - conversation.opening
+    if _next_role(conversation) == "assistant":
+        turns = list(zip(roles, texts, strict=True))[grounding is not None :]
+    else:
+        # A model is trained to reply as the assistant, so the other side sees the roles swapped, and the
+        # languages too. A tool's output and system messages were addressed to the assistant alone.
+        task = Task(task.response, task.context)
+        if opening.translated:
+            texts[: conversation.opening] = opening.translated
+        pairs = zip(roles, texts, strict=True)
+        turns = [(_OTHER_ROLE[role], text) for role, text in pairs if role in _OTHER_ROLE]
+        if not conversation.self_chat:  # a partner would take the system's persona or instructions as its own
+            grounding = None
+    seen_roles, context = zip(*turns, strict=True)
+    return Query(str(task), context, grounding, number=number, roles=seen_roles)
