@@ -41,7 +41,9 @@ def read_additions(files: Mapping[str, Path], options: CustomOptions) -> list[Di
                 f"Dialogue {number} of {paths} has a persona or grounding in only some of the files. Give "
                 "it one in every file, or in none."
             )
-        additions.append(replace(versions[0], utterances=utterances, grounding=grounding, added=True))
+        additions.append(
+            replace(versions[0], utterances=utterances, grounding=grounding, added=True, rejected=None)
+        )
     return additions
 
 

@@ -199,6 +199,7 @@ class Batch:
         pair_weight: 1 / the number of preference pairs in the whole optimiser step, over all devices.
         pair_width: For a causal model, the most tokens that a row needs if the model reads its source and
             prefix once, followed by both replies. The last token of a reply is predicted but not read.
+        split: The name of the split that `rows` refers to, if the batch comes from a data loader.
     """
 
     rows: np.ndarray
@@ -212,6 +213,7 @@ class Batch:
     rejected: Direction | None = None
     pair_weight: float = 0
     pair_width: int = 0
+    split: str = ""
 
     def pair_mean(self, per_pair: Tensor) -> Tensor:
         """Return this batch's share of the mean over the optimiser step's preference pairs.

@@ -14,6 +14,7 @@ from lightning_utilities import apply_to_collection
 from torch import distributed
 
 from datamodules.audit.audited import AuditedCorpus
+from datamodules.audit.pairs import extra_training_dialogues
 from datamodules.batch import Batch, Step
 from datamodules.batching import PassCosts, StepSampler, hidden_labels, share_out, sorted_batches
 from datamodules.dialogue import Corpus
@@ -144,6 +145,8 @@ class DialogueData(LightningDataModule):
         """Make a tokenizer, with length limits that suit the training split."""
         # Cut the examples before training the tokenizer, so that an empty split raises UserError at once.
         train = cut_splits(corpus.splits, self.settings)["train"]
+        if extra := extra_training_dialogues(corpus.splits):  # so that both replies of a pair are covered
+            train = Examples.cut([*train.dialogues, *extra], train.tasks, self.settings.turns)
         languages = self.settings.languages
         texts = (
             text
@@ -324,7 +327,7 @@ class SplitLoader:
                 if self.with_views
                 else self.split.batch(rows)
             )
-            batch.number, batch.filler = number, not rank_batches
+            batch.split, batch.number, batch.filler = self.name, number, not rank_batches
             yield batch
 
 
@@ -333,7 +336,9 @@ class TrainingSteps:
 
     def __init__(self, data: DialogueData, spec: BatchSpec) -> None:
         self.data, self.costs, self.device = data, spec.costs, spec.device
-        self.split = data.encoded(data.divided.split_of_pairs("train")).viewed(spec.views)
+        # With `data.preferences`, every method trains on that file's pairs, if only on their chosen replies.
+        self.name = data.divided.split_of_pairs("train")
+        self.split = data.encoded(self.name).viewed(spec.views)
         rows = self.split.usable_rows()
         if spec.views.rejected:
             data.require_pairs()
@@ -388,7 +393,7 @@ class TrainingSteps:
         if self.split.views.rejected:
             rejected_tokens = int(self.split.rejected.lengths(self.sequences.rows(step)).sum())
         for batch in batches:
-            batch.filler = is_filler
+            batch.split, batch.filler = self.name, is_filler
             batch.forward.token_weight = share / (totals[1] - rejected_tokens)
             if batch.backward is not None:
                 batch.backward.token_weight = share / totals[3]

@@ -354,6 +354,8 @@ class DividedCorpus:
         for task, rows in train.rows_by_task().items():
             if task.context not in text:
                 text[task.context] = {last for row in rows for last in train.utterances(row)[-1:]}
+        if (pairs := self.examples.get(PAIR_SPLITS["train"])) is not None:
+            text[pairs.tasks[0].response].update(map(pairs.response, range(len(pairs))))
         for dialogue in self.corpus.earlier or ():
             for language in text.keys() & dialogue.utterances.keys():
                 text[language].update(dialogue.utterances[language][1:])

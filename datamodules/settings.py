@@ -69,6 +69,9 @@ class DataSettings:
     evaluate_on: str = "test"
     test_examples: int | None = None  # test on a fixed sample of this many examples per task
     references: str | None = None  # a file of extra reference replies for the test examples
+    # A file of preference pairs to train on in place of the training split. The corpus is still used for
+    # validation, testing, baselines and retrieval.
+    preferences: str | None = None
     split_seed: int = 0  # the seed for creating splits that the corpus lacks
     # If true, remove each training dialogue that has a near copy in the validation or test split. If `novel`,
     # also remove each one that has a paraphrase there.
@@ -95,6 +98,11 @@ class DataSettings:
         require(distinct, "data.tasks", self.tasks, "one or more different tasks")
         require_choice("data.turns", self.turns, ("all", "released", "hdld", "reversed"))
         require_choice("data.evaluate_on", self.evaluate_on, SPLIT_TITLES)
+        if self.preferences is not None:
+            require(len(self.tasks) == 1, "data.tasks", self.tasks, "a single task with data.preferences")
+            require(
+                self.turns != "reversed", "data.turns", self.turns, "a forward order with data.preferences"
+            )
         for key in ("limit", "test_examples", "batch_size", "batch_tokens", "device_tokens"):
             value = getattr(self, key)
             require(value is None or value > 0, f"data.{key}", value, "at least 1")

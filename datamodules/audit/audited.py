@@ -9,7 +9,7 @@ import gzip
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,12 @@ import numpy as np
 
 from datamodules.audit.copies import copies_of
 from datamodules.audit.overlap import Overlap, deduplicate, find_overlaps
+from datamodules.audit.pairs import (
+    ending_in_rejected,
+    extra_training_dialogues,
+    on_new_prompts,
+    with_prompts_of,
+)
 from datamodules.audit.paraphrases import (
     PARAPHRASE_COSINE,
     TrainingSimilarity,
@@ -26,10 +32,10 @@ from datamodules.audit.paraphrases import (
     without_paraphrases,
 )
 from datamodules.audit.terms import audit_language, only_in_language
-from datamodules.dialogue import SPLITS, Corpus, Dialogue, References
+from datamodules.dialogue import PAIR_SPLITS, SPLITS, Corpus, Dialogue, References
 from datamodules.settings import DataSettings
 from retort_core.errors import UserError
-from retort_core.files import atomic_path
+from retort_core.files import atomic_path, text_hash
 
 HELD_OUT = ("valid", "test")
 AUDIT_REVISION = 3  # raise this when the audit would flag different dialogues, to invalidate stored flags
@@ -41,10 +47,11 @@ LOST_DATA_NOTE = "An ancestor run was trained on other data, which is gone, so n
 
 
 def limited(corpus: Corpus, limit: int | None) -> Corpus:
-    """Return the corpus with only the first `limit` dialogues of each split."""
-    if limit is None or all(len(dialogues) <= limit for dialogues in corpus.splits.values()):
+    """Keep only the first `limit` dialogues of each split. `data.preferences` stays whole."""
+    names = [split for split in corpus.splits if split not in PAIR_SPLITS.values()]
+    if limit is None or all(len(corpus.splits[split]) <= limit for split in names):
         return corpus
-    splits = {split: dialogues[:limit] for split, dialogues in corpus.splits.items()}
+    splits = corpus.splits | {split: corpus.splits[split][:limit] for split in names}
     note = f"Only the first {limit:,} dialogues of each split were used (data.limit)."
     return replace(corpus, splits=splits, notes=[*corpus.notes, note])
 
@@ -115,25 +122,83 @@ class AuditedCorpus:
                 "training dialogue, so they count as leaked. If the ids match only because each split "
                 "numbers its conversations separately, set data.group_column=none."
             )
-        for split, numbers in related.items():
-            leaked[split] = sorted(numbers.union(leaked[split]))
-            paraphrases[split] = sorted(set(paraphrases[split]) - numbers)
-        if settings.dedupe:
-            splits["train"] = _deduplicated(splits["train"], [*splits["valid"], *splits["test"]], settings)
-            removed = len(corpus.splits["train"]) - len(splits["train"])
-            notes.append(
-                f"data.dedupe removed {removed:,} training dialogues. The leaked, clean and novel subsets "
-                "were determined before the removal."
-            )
         audited = cls(splits, leaked, notes, paraphrases, corpus.references)
+        for split, numbers in related.items():
+            audited = audited._flagged(split, numbers)
+        audited = audited.with_leaks_from_pairs(settings.leak_threshold)._with_valid_pairs_audited(settings)
+        if settings.dedupe:
+            audited = audited._without_leaking_training(settings)
         if corpus.lost_hash is not None:
             is_same = corpus.lost_hash == audited.hashes["train"]
             audited = (
                 replace(audited, inherits_train=True)
                 if is_same
-                else replace(audited, notes=[*notes, LOST_DATA_NOTE])
+                else replace(audited, notes=[*audited.notes, LOST_DATA_NOTE])
             )
         return audited.with_earlier(corpus.earlier, settings.leak_threshold).without_unknown_novelty()
+
+    def _flagged(self, split: str, copies: Iterable[int], paraphrases: Iterable[int] = ()) -> "AuditedCorpus":
+        """Return the corpus with these dialogues of the split also marked as leaked, or as paraphrases."""
+        leaked = {*self.leaked[split], *copies}
+        return replace(
+            self,
+            leaked=self.leaked | {split: sorted(leaked)},
+            paraphrases=self.paraphrases | {split: sorted({*self.paraphrases[split], *paraphrases} - leaked)},
+        )
+
+    def with_leaks_from_pairs(self, threshold: float, splits: Sequence[str] = HELD_OUT) -> "AuditedCorpus":
+        """Also flag the held-out dialogues that overlap rejected replies or the pairs of `data.preferences`.
+
+        Rejected replies count even if the method ignores them, so that all methods get the same subsets.
+        """
+        train, attached = self.splits["train"], self.splits.get(PAIR_SPLITS["train"], [])
+        if not (extra := extra_training_dialogues(self.splits)):
+            return self
+        # A prompt that was cut from a training dialogue has already been audited as part of that dialogue. On
+        # its own, it would seem to be paraphrased more often, since short texts reach high cosines by chance.
+        # So pairs on such prompts are only searched for near copies.
+        new_text = extra_training_dialogues(
+            self.splits | {PAIR_SPLITS["train"]: on_new_prompts(attached, train)}
+        )
+        audited = self.with_copies_of(new_text, threshold, splits)
+        copies = (
+            self.with_copies_of(extra, threshold, splits).leaked
+            if len(extra) > len(new_text)
+            else audited.leaked
+        )
+        for split in splits:
+            same_prompts = with_prompts_of([*train, *attached], self.splits[split])
+            audited = audited._flagged(split, [*copies[split], *same_prompts])
+        return audited
+
+    def _with_valid_pairs_audited(self, settings: DataSettings) -> "AuditedCorpus":
+        """Flag the validation pairs of `data.preferences` that overlap its training pairs.
+
+        An ancestor's training data does not count here. Pairs are often made from an ancestor's training
+        contexts, and what they must test is whether the preferences carry over to other prompts.
+        """
+        train_name, valid_name = PAIR_SPLITS.values()
+        if valid_name not in self.splits:
+            return self
+        pairs = Corpus({"train": self.splits[train_name], "valid": self.splits[valid_name], "test": []})
+        audited = self.audit(pairs, replace(settings, limit=None, dedupe=False))
+        return replace(
+            self,
+            leaked=self.leaked | {train_name: [], valid_name: audited.leaked["valid"]},
+            paraphrases=self.paraphrases | {train_name: [], valid_name: audited.paraphrases["valid"]},
+        )
+
+    def _without_leaking_training(self, settings: DataSettings) -> "AuditedCorpus":
+        """Apply `data.dedupe` to the training split, and to the training pairs of `data.preferences`."""
+        held_out = [*self.splits["valid"], *self.splits["test"]]
+        names = [name for name in ("train", PAIR_SPLITS["train"]) if name in self.splits]
+        kept = {name: deduplicated(self.splits[name], held_out, settings) for name in names}
+        removed = sum(len(self.splits[name]) - len(kept[name]) for name in names)
+        note = (
+            f"data.dedupe removed {removed:,} training dialogues. The leaked, clean and novel subsets "
+            "were determined before the removal."
+        )
+        return replace(self, splits=self.splits | kept, notes=[*self.notes, note])
 
     def without_unknown_novelty(self) -> "AuditedCorpus":
         """Mark every dialogue as not novel if the model was trained on data that is now missing."""
@@ -172,13 +237,13 @@ class AuditedCorpus:
                     paraphrased.update(self.paraphrases[split])
                 leaked[split], paraphrases[split] = sorted(copies), sorted(paraphrased - copies)
         audited = replace(self, leaked=leaked, paraphrases=paraphrases, audit_revision=AUDIT_REVISION)
-        return audited.without_unknown_novelty()
+        return audited.with_leaks_from_pairs(settings.leak_threshold).without_unknown_novelty()
 
     def with_earlier(self, seen: Sequence[Dialogue], threshold: float) -> "AuditedCorpus":
         """Flag copies and paraphrases of `seen`, the ancestor runs' training dialogues, and set `earlier`."""
         earlier = {_text_key(dialogue): Dialogue(dialogue.utterances) for dialogue in seen}
         distinct = len(earlier)
-        for dialogue in self.splits["train"] if earlier else ():
+        for dialogue in [*self.splits["train"], *extra_training_dialogues(self.splits)] if earlier else ():
             if not dialogue.added:
                 earlier.pop(_text_key(dialogue), None)
         kept = list(earlier.values())
@@ -194,14 +259,13 @@ class AuditedCorpus:
         places = [(split, number) for split in splits for number in range(len(self.splits[split]))]
         held_out = [self.splits[split][number] for split, number in places]
         matches = copies_of(others, self.splits["train"], held_out, threshold)
-        leaked, paraphrases = dict(self.leaked), dict(self.paraphrases)
+        audited = self
         for split in splits:
             copies, paraphrased = (
                 {places[index][1] for index in hits if places[index][0] == split} for hits in matches
             )
-            leaked[split] = sorted(copies.union(leaked[split]))
-            paraphrases[split] = sorted(paraphrased.union(paraphrases[split]).difference(leaked[split]))
-        return replace(self, leaked=leaked, paraphrases=paraphrases)
+            audited = audited._flagged(split, copies, paraphrased)
+        return audited
 
     def with_valid_as_test(self) -> "AuditedCorpus":
         """Return the corpus with the validation split and its flags in place of the test split."""
@@ -227,16 +291,25 @@ class AuditedCorpus:
     def hashes(self) -> dict[str, str]:
         """The hash of each split's text and labels, and of any dialogues in `earlier`.
 
-        The format of the corpus files does not affect the hashes. Roles and groups are left out, so that runs
-        with the same contexts and responses can be compared.
+        The format of the corpus files does not affect the hashes. Roles, groups and rejected replies are left
+        out, so that runs with the same contexts and responses can be compared.
         """
         hashes = {}
         for split, dialogues in (self.splits | ({"earlier": self.earlier} if self.earlier else {})).items():
             digest = hashlib.sha256()
-            for line in _lines(dialogues, left_out=("roles", "group")):
+            for line in _lines(dialogues, left_out=("roles", "group", "rejected")):
                 digest.update(line)
             hashes[split] = digest.hexdigest()
         return hashes
+
+    @cached_property
+    def rejected_hashes(self) -> dict[str, str]:
+        """The hash of each split's rejected replies. Splits without any are left out."""
+        return {
+            split: text_hash(json.dumps([dialogue.rejected for dialogue in dialogues], sort_keys=True))
+            for split, dialogues in self.splits.items()
+            if any(dialogue.rejected is not None for dialogue in dialogues)
+        }
 
     def save(self, path: Path) -> None:
         sizes = {split: len(dialogues) for split, dialogues in self.splits.items()}
@@ -283,9 +356,32 @@ def in_training_groups(splits: Mapping[str, Sequence[Dialogue]], split: str) -> 
     return {number for number, dialogue in enumerate(splits[split]) if dialogue.group in groups}
 
 
-def _deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: DataSettings) -> list[Dialogue]:
-    groups = {dialogue.group for dialogue in held_out} - {None}
-    train = [dialogue for dialogue in train if dialogue.group not in groups]
+def deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: DataSettings) -> list[Dialogue]:
+    """Return the training dialogues, in order, except those that make a held-out dialogue leaked.
+
+    With `data.dedupe=novel`, those that a held-out dialogue paraphrases are removed too.
+    """
+    groups, same_prompts = (
+        {dialogue.group for dialogue in held_out} - {None},
+        with_prompts_of(held_out, train),
+    )
+    train = [
+        dialogue
+        for number, dialogue in enumerate(train)
+        if dialogue.group not in groups and number not in same_prompts
+    ]
+    train = _without_overlap(train, held_out, settings)
+    if not any(dialogue.rejected for dialogue in train):
+        return train
+    # A preference pair is also removed if its rejected reply overlaps a held-out dialogue.
+    rejected = list(map(ending_in_rejected, train))
+    kept = set(map(id, _without_overlap(rejected, held_out, settings)))
+    return [dialogue for dialogue, other in zip(train, rejected, strict=True) if id(other) in kept]
+
+
+def _without_overlap(
+    train: list[Dialogue], held_out: list[Dialogue], settings: DataSettings
+) -> list[Dialogue]:
     while True:  # removing copies can uncover paraphrases, and the reverse
         train = deduplicate(train, held_out, settings.leak_threshold)
         kept = without_paraphrases(train, held_out) if settings.dedupe == "novel" else train

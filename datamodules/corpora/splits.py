@@ -7,10 +7,12 @@ goes to the split of one randomly chosen member, its leader.
 """
 
 import hashlib
+import json
 import logging
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -19,9 +21,11 @@ from scipy.sparse.csgraph import connected_components
 from datamodules.audit.copy_search import CopySearch, Flags
 from datamodules.audit.grams import Integers, PhraseTable
 from datamodules.audit.overlap import LEAK_THRESHOLD
+from datamodules.audit.pairs import prompt_of, with_prompts_of
 from datamodules.audit.terms import audit_language, audited_text
 from datamodules.dialogue import SPLITS, Corpus, Dialogue
 from retort_core.errors import UserError
+from retort_core.files import text_hash
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +38,16 @@ _TRAIN = 0  # the training split's id. The new held-out splits have ids from 1.
 
 
 def complete_splits(
-    existing: dict[str, list[Dialogue]], seed: int, source: str, for_testing: bool = False
+    existing: dict[str, list[Dialogue]],
+    seed: int,
+    source: str,
+    for_testing: bool = False,
+    title: str = "The corpus",
 ) -> Corpus:
     """Return all three splits, creating any that are missing from `existing`.
 
     Missing splits are taken from the first of train, valid and test that is present. With `for_testing`, a
-    single split is not divided, and becomes the test split.
+    single split is not divided, and becomes the test split. `title` names the data in the note on the split.
     """
     if for_testing and len(existing) == 1:
         return Corpus({"train": [], "valid": [], "test": next(iter(existing.values()))})
@@ -72,15 +80,18 @@ def complete_splits(
     splits = dict(existing)
     for split_id, split in enumerate(["train", *new_held_out]):
         splits[split] = [pool[index] for index in np.flatnonzero(split_ids == split_id).tolist()]
+    repeated_prompts = _drop_repeated_prompts(splits, new_held_out)
 
     sizes = ", ".join(f"{split} {len(splits[split]):,}" for split in ["train", *new_held_out])
     origin = "its dialogues" if len(existing) == 1 else f"its {split_to_divide} dialogues"
     note = (
-        f"The corpus has no {' or '.join(missing)} split, so {origin} were split at random with "
+        f"{title} has no {' or '.join(missing)} split, so {origin} were split at random with "
         f"data.split_seed={seed}: {sizes}. "
     )
     if len(units) < len(pool):
         note += f"The dialogues form {len(units):,} groups, and each group was kept in one split. "
+    if repeated_prompts:
+        note += f"Held-out pairs left out because another split has their prompt: {repeated_prompts:,}. "
     if not copies_together:
         note += "There are too many near copies to keep them in the same split, so expect leaks."
     elif len(units) == len(pool):
@@ -88,6 +99,39 @@ def complete_splits(
     note = note.rstrip()
     log.log(logging.INFO if copies_together else logging.WARNING, "%s", note)
     return Corpus({split: splits[split] for split in SPLITS}, [note])
+
+
+def grouped_by_prompt(dialogues: list[Dialogue]) -> list[Dialogue]:
+    """Make a group of the preference pairs that share a prompt. Pairs in a larger group stay in that one."""
+    prompts = list(map(prompt_of, dialogues))
+    prompt_counts, group_sizes = (
+        Counter(filter(None, prompts)),
+        Counter(dialogue.group for dialogue in dialogues),
+    )
+    return [
+        replace(dialogue, group=f"prompt {text_hash(json.dumps(prompt))[:16]}")
+        if prompt
+        and prompt_counts[prompt] > 1
+        and (dialogue.group is None or group_sizes[dialogue.group] == 1)
+        else dialogue
+        for dialogue, prompt in zip(dialogues, prompts, strict=True)
+    ]
+
+
+def _drop_repeated_prompts(splits: dict[str, list[Dialogue]], new_held_out: Sequence[str]) -> int:
+    """Remove the new held-out pairs whose prompt another split has, in place, and return their number.
+
+    This happens when several conversations open with the same words. Joining their groups instead could make
+    one group of most of the corpus. A split is never emptied: the audit then flags its pairs as leaked.
+    """
+    dropped = 0
+    for split in new_held_out:
+        others = (dialogue for name in splits if name != split for dialogue in splits[name])
+        repeated = with_prompts_of(others, splits[split])
+        if len(repeated) < len(splits[split]):
+            splits[split] = [pair for number, pair in enumerate(splits[split]) if number not in repeated]
+            dropped += len(repeated)
+    return dropped
 
 
 def _units(pool: Sequence[Dialogue]) -> list[list[int]]:

@@ -26,6 +26,7 @@ def audit(
     from rich.console import Console
 
     from datamodules.audit.audited import AuditedCorpus, held_out_findings, limited
+    from datamodules.dialogue import PAIR_SPLITS
     from datamodules.examples import Examples
     from retort.config.composition import compose_config
     from retort.config.overrides import parse_overrides
@@ -54,7 +55,8 @@ def audit(
         typer.echo(json.dumps({"splits": counts, "languages": utterances_by_language}, indent=2))
         return
     console = Console()
-    train = Examples.cut(audited.splits["train"][:100], data.parsed_tasks, data.turns)
+    trained_on = audited.splits.get(PAIR_SPLITS["train"], audited.splits["train"])
+    train = Examples.cut(trained_on[:100], data.parsed_tasks, data.turns)
     console.print(first_examples(train), markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(TerminalTable(figures_grid("All splits", "Language", utterances_by_language)))
     print_counts(counts, audited.notes, console)

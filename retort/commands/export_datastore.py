@@ -111,7 +111,7 @@ def _config(run: Run) -> Values:
     return merged(
         asdict(Config(name="export", seed=config.seed, decode=config.decode)),
         {
-            "data": asdict(config.data) | {"root": None, "references": None},
+            "data": asdict(config.data) | {"root": None, "references": None, "preferences": None},
             "model": {"name": config.model.name},
             "knn": run.values["knn"],
             "trainer": {"precision": config.trainer.precision},

@@ -15,7 +15,12 @@ log = logging.getLogger(__name__)
 
 def examples(
     settings: Settings = None,
-    split: Annotated[str, typer.Option(help="The split to print: train, valid or test.")] = "test",
+    split: Annotated[
+        str,
+        typer.Option(
+            help="The split: train, valid or test, or train_pairs or valid_pairs of data.preferences."
+        ),
+    ] = "test",
     config_dir: ConfigDir = None,
 ) -> None:
     """Print a corpus's examples as JSON Lines, for another tool to train on or reply to.
@@ -23,17 +28,20 @@ def examples(
     Example: retort examples data=dailydialog --split train
     """
     from datamodules.audit.audited import AuditedCorpus
-    from datamodules.dialogue import SPLITS
+    from datamodules.dialogue import PAIR_SPLITS, SPLITS
     from datamodules.examples import DividedCorpus
     from retort.config.composition import compose_config
     from retort.config.overrides import parse_overrides
     from retort.config.targets import read_corpus
     from retort.config.typed import typed_config
 
-    require_choice("--split", split, SPLITS)
     values = compose_config(parse_overrides(settings or []), config_dir, imports=["data"])
     data = typed_config(values).data
-    for example in DividedCorpus(AuditedCorpus.audit(read_corpus(values), data), data).described(split):
+    require_choice("--split", split, (*SPLITS, *PAIR_SPLITS.values()) if data.preferences else SPLITS)
+    divided = DividedCorpus(AuditedCorpus.audit(read_corpus(values), data), data)
+    for row, example in enumerate(divided.described(split)):
+        if (rejected := divided.examples[split].rejected(row)) is not None:
+            example["rejected"] = rejected
         print(json_line(example))
 
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 from datamodules.audit.audited import limited
 from datamodules.dialogue import SPLITS, Corpus, Dialogue, ReadRequest, References
 from datamodules.examples import backwards, cut_splits
+from datamodules.preferences import with_preferences
 from datamodules.references import read_references
 from evaluation.metric import Metric
 from evaluation.scores.catalogue import METRICS
@@ -145,7 +146,17 @@ class Target:
         return self.function(*arguments, **({} if self.options is None else {"options": self.options}))
 
 
-def read_corpus(values: Values, with_references: bool = True, *, for_testing: bool = False) -> Corpus:
+def read_corpus(values: Values, *, for_testing: bool = False) -> Corpus:
+    """Read the corpus with `data.references` and, unless it is only `for_testing`, `data.preferences`."""
+    data, corpus = typed_config(values).data, read_dialogues(values, for_testing)
+    if data.references:
+        test = limited(corpus, data.limit).splits["test"]
+        corpus = replace(corpus, references=further_references(values, test))
+    return corpus if for_testing else with_preferences(corpus, data)
+
+
+def read_dialogues(values: Values, for_testing: bool = False) -> Corpus:
+    """Call the corpus reader. The files of `data.references` and `data.preferences` are not read."""
     data = typed_config(values).data
     root = Path(data.root) if data.root else None
     request = ReadRequest(root, data.languages, data.split_seed, for_testing)
@@ -158,9 +169,7 @@ def read_corpus(values: Values, with_references: bool = True, *, for_testing: bo
         corpus = replace(
             corpus, splits={name: list(map(backwards, split)) for name, split in corpus.splits.items()}
         )
-    if not with_references or not data.references:
-        return corpus
-    return replace(corpus, references=further_references(values, limited(corpus, data.limit).splits["test"]))
+    return corpus
 
 
 def further_references(values: Values, test: list[Dialogue]) -> References:

@@ -17,7 +17,7 @@ from retort_core.errors import UserError
 # The `data` settings that do not change with the corpus, mostly because the model was trained with them.
 _KEPT_DATA_KEYS = (
     *("labels", "test_labels", "label_dropout", "source_tokens", "future_tokens", "utterance_tokens"),
-    *("dedupe", "batch_size", "batch_tokens", "device_tokens", "evaluate_on"),
+    *("dedupe", "batch_size", "batch_tokens", "device_tokens", "evaluate_on", "preferences"),
 )
 # This note marks a run that was tested on another corpus. Do not reword it: stored runs are searched for it.
 _OTHER_CORPUS_NOTE = "The baselines and any datastore use that corpus too."
@@ -69,7 +69,7 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
     turns = None if old.turns == new.turns else old.turns
     splits = {
         name: [replace(dialogue, turns=dialogue.turns or turns) for dialogue in stored.splits[name]]
-        for name in ("train", "valid")
+        for name in stored.splits
     }
     test = other.splits["test"]
     # The leak check uses one language, which both corpora must have.
@@ -95,4 +95,5 @@ def with_other_test_split(parent: Run, values: Values) -> AuditedCorpus:
     ]
     # `earlier` is the training data of the runs from which this model was fine-tuned.
     seen = [*(stored.earlier or []), *in_other_languages]
+    corpus = corpus.with_leaks_from_pairs(new.leak_threshold, ["test"])
     return corpus.with_copies_of(seen, new.leak_threshold, ["test"]).without_unknown_novelty()

@@ -14,7 +14,7 @@ from rich.table import Table
 
 from datamodules.audit.audited import HELD_OUT, AuditedCorpus, Finding
 from datamodules.audit.terms import audited_text
-from datamodules.dialogue import Corpus, Dialogue
+from datamodules.dialogue import PAIR_SPLITS, SPLITS, Corpus, Dialogue
 from datamodules.examples import Examples
 from datamodules.settings import DataSettings
 from retort.reports.display import plain
@@ -29,13 +29,17 @@ _COUNT_TITLES = {
     "paraphrased_dialogues": "paraphrased",
     "novel_dialogues": "novel",
 }
+_AUDITED_SPLITS = (*HELD_OUT, PAIR_SPLITS["valid"])
 _TURNS_SHOWN = 4
 _PAIR_TURNS_SHOWN, _PAIR_CHARACTERS = 40, 400
 
 
 def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings) -> dict[str, dict[str, int]]:
-    """Return each split's counts. `dialogues` is all that were read, but `examples` only what a run uses."""
-    return {
+    """Return each split's counts. `dialogues` is all that were read, but `examples` only what a run uses.
+
+    If the corpus has preference pairs, the count `rejected_replies` is added.
+    """
+    counts = {
         split: {
             "dialogues": len(dialogues),
             "examples": len(Examples.cut(audited.splits[split], settings.parsed_tasks, settings.turns)),
@@ -46,17 +50,21 @@ def split_counts(corpus: Corpus, audited: AuditedCorpus, settings: DataSettings)
         }
         for split, dialogues in corpus.splits.items()
     }
+    rejected = {split: sum(bool(each.rejected) for each in audited.splits[split]) for split in counts}
+    if any(rejected.values()):
+        return {split: counts[split] | {"rejected_replies": rejected[split]} for split in counts}
+    return counts
 
 
 def _size(audited: AuditedCorpus, split: str, subset: str) -> int:
-    return int(audited.in_subset(split, subset).sum()) if split in HELD_OUT else 0
+    return int(audited.in_subset(split, subset).sum()) if split in _AUDITED_SPLITS else 0
 
 
 def utterance_counts(splits: Mapping[str, Sequence[Dialogue]]) -> dict[str, dict[str, float]]:
     """Return each language's counts over all splits. As in the metrics, a punctuation mark is a token."""
     dialogues: Counter[str] = Counter()
     utterances, tokens = dialogues.copy(), dialogues.copy()
-    for dialogue in chain.from_iterable(splits.values()):
+    for dialogue in chain.from_iterable(splits[split] for split in SPLITS):
         for language, texts in dialogue.utterances.items():
             dialogues[language] += 1
             utterances[language] += len(texts)
@@ -88,11 +96,14 @@ def print_counts(counts: Mapping[str, Mapping[str, int]], notes: Sequence[str], 
         table.add_column(title, justify="right")
     for split, row in counts.items():
         # Only validation and test dialogues are checked for leaks, so the training row is shorter.
-        keys = _COUNT_TITLES if split in HELD_OUT else ("examples", "dialogues")
+        keys = _COUNT_TITLES if split in _AUDITED_SPLITS else ("examples", "dialogues")
         table.add_row(split, *(f"{row[key]:,}" for key in keys))
     console.print(table)
     if bad_labels := sum(row["bad_labels"] for row in counts.values()):
         console.print(f"Dialogues whose topic, act or emotion labels are unusable: {bad_labels:,}.")
+    if "rejected_replies" in counts["train"]:
+        by_split = ", ".join(f"{split} {row['rejected_replies']:,}" for split, row in counts.items())
+        console.print(f"Examples with a rejected reply: {by_split}.")
     for note in notes:
         console.print(plain(note))
 
@@ -111,6 +122,8 @@ def first_examples(examples: Examples, count: int = 3) -> str:
             lines.append(f"  (earlier turns not shown: {len(past) - _TURNS_SHOWN})")
         lines += [f"  context:  {_printable_turn(turn)}" for turn in past[-_TURNS_SHOWN:]]
         lines.append(f"  response: {_printable_turn(examples.response(row))}")
+        if (rejected := examples.rejected(row)) is not None:
+            lines.append(f"  rejected: {_printable_turn(rejected)}")
     return "\n".join(lines) + "\n"
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from datamodules.audit.audited import LOST_DATA_NOTE
-from datamodules.dialogue import Corpus
+from datamodules.dialogue import PAIR_SPLITS, Corpus
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
 from retort.run.origin import PRETRAINING_NOTE, ExportSource, notes_on_unknown_data
@@ -42,6 +42,8 @@ def origin_of(run: Run) -> ExportSource:
     # Those dialogues are either hashed under `earlier`, or gone, in which case the run has LOST_DATA_NOTE.
     if "earlier" in hashes or LOST_DATA_NOTE in notes:
         training_hash = text_hash(f"{training_hash} {hashes.get('earlier')}")
+    if PAIR_SPLITS["train"] in hashes:  # the pairs of `data.preferences` are training data too
+        training_hash = text_hash(f"{training_hash} {hashes[PAIR_SPLITS['train']]}")
     return ExportSource(run.folder.path.resolve().name, training_hash, PRETRAINING_NOTE in notes)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.audit.audited import HELD_OUT, LOST_DATA_NOTE, AuditedCorpus
+from datamodules.dialogue import PAIR_SPLITS
 from retort.config.values import Values
 from retort_core.errors import UserError
 from retort_core.files import atomic_path, cache_folder, read_json, text_hash
@@ -98,9 +99,12 @@ def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
     parts: Values = {name: [hashes[name], splits[name][0].turns or turns] for name in splits}
     for name, dialogues in splits.items():  # a chat template writes the roles into the prompt
         parts[name] += [list(filter(None, (dialogue.roles for dialogue in dialogues)))]
+    parts.setdefault("trained", parts["train"])
+    parts |= {name: [*parts[name], digest] for name, digest in corpus.rejected_hashes.items()}
+    # A stage that reads the training split also depends on the pairs of `data.preferences`.
+    parts["train"] = [*parts["train"], *(parts[name] for name in PAIR_SPLITS.values() if name in parts)]
     parts |= {name: [*parts[name], corpus.leaked[name], corpus.paraphrases[name]] for name in HELD_OUT}
     parts |= {"references": corpus.references, "earlier": hashes.get("earlier")}
-    parts.setdefault("trained", parts["train"])
     return {
         "hashes": corpus.hashes,
         "contents": {name: text_hash(json.dumps(part, sort_keys=True)) for name, part in parts.items()},

@@ -41,7 +41,8 @@ def has_public_text(run: Run, visited: tuple[Path, ...] = ()) -> bool:
 
 def _uses_public_corpus(data: Values) -> bool:
     """Return whether Retort fetches the corpus. A user's files may be private, whatever their reader."""
-    return data["reader"] in _PUBLIC_READERS and data["root"] is None and not data["references"]
+    has_user_files = data["root"] is not None or data["references"] or data["preferences"]
+    return data["reader"] in _PUBLIC_READERS and not has_user_files
 
 
 def _training_hash(record: Values) -> str | None:

@@ -20,7 +20,7 @@ from datamodules.corpora.faults import require_languages
 from datamodules.corpora.file_formats import FORMAT_OF_SUFFIX
 from datamodules.corpora.sources import Source, list_sources
 from datamodules.corpora.split_files import data_files, shards_by_split
-from datamodules.corpora.splits import complete_splits
+from datamodules.corpora.splits import complete_splits, grouped_by_prompt
 from datamodules.dialogue import Corpus, Dialogue, ReadRequest
 from retort_core.errors import UserError
 
@@ -39,6 +39,15 @@ class _SplitContents(NamedTuple):
 
 
 def read(request: ReadRequest, options: CustomOptions) -> Corpus:
+    return _read(request, options, has_test_split=True)
+
+
+def read_without_test_split(request: ReadRequest, options: CustomOptions) -> Corpus:
+    """Read the files of `data.preferences`, which give only a training and a validation split."""
+    return _read(request, options, has_test_split=False)
+
+
+def _read(request: ReadRequest, options: CustomOptions, has_test_split: bool) -> Corpus:
     root = request.root
     if root is None:
         raise UserError(
@@ -62,10 +71,15 @@ def read(request: ReadRequest, options: CustomOptions) -> Corpus:
     ):
         # data.pause divided one long chat. As a single group, its dialogues could not go to different splits.
         splits = _without_groups(splits)
-    corpus = complete_splits(splits, request.split_seed, str(root), request.for_testing)
+    if not has_test_split:
+        splits["test"] = []
+    title = "The corpus" if has_test_split else "data.preferences"
+    corpus = complete_splits(
+        _with_prompt_groups(splits), request.split_seed, str(root), request.for_testing, title
+    )
     if not user_set_group_column and not any(map(_repeats_a_group, splits.values())):
         # Group ids that never repeat within a split only number the records, and may restart in each split.
-        corpus.splits = _without_groups(corpus.splits)
+        corpus.splits = _with_prompt_groups(_without_groups(corpus.splits))
     if trees := sum(reading.trees for reading in readings.values()):
         note = f"Reply trees: {trees:,}. Each branch is one dialogue, and each tree was kept in one split."
         if cut := sum(reading.cut_branches for reading in readings.values()):
@@ -125,6 +139,10 @@ def _without_groups(splits: dict[str, list[Dialogue]]) -> dict[str, list[Dialogu
         ]
         for split, dialogues in splits.items()
     }
+
+
+def _with_prompt_groups(splits: dict[str, list[Dialogue]]) -> dict[str, list[Dialogue]]:
+    return {split: grouped_by_prompt(dialogues) for split, dialogues in splits.items()}
 
 
 def _repeats_a_group(dialogues: Sequence[Dialogue]) -> bool:

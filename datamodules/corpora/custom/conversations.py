@@ -7,6 +7,7 @@ utterances, such as a persona or a document. A group is a set of dialogues that 
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from operator import attrgetter
 
@@ -74,7 +75,9 @@ class DialogueMaker:
                     continue
                 if not answered:
                     unanswered.append(messages[0].line if messages else conversation.line)
-                if not conversation.is_tree:
+                if conversation.rejected and not conversation.is_tree:
+                    yield from self._preference_pairs(dialogues[0], conversation)
+                elif not conversation.is_tree:
                     yield from filter(len, dialogues)
                 elif answered:
                     self.trees += 1
@@ -111,14 +114,29 @@ class DialogueMaker:
         check_turn_count(len(turns), self.source, conversation.line, advice)
         yield turns, [Branch(grounding, turns)]
 
+    def _preference_pairs(self, dialogue: Dialogue, conversation: Conversation) -> Iterator[Dialogue]:
+        """Yield a copy of the dialogue for each of the conversation's rejected replies."""
+        labels = conversation.labels or {}
+        # A model reads only the response's act and emotion, so those are repeated for the earlier turns.
+        acts, emotions = (
+            (labels[kind],) * len(dialogue) if kind in labels else None for kind in ("act", "emotion")
+        )
+        dialogue = replace(dialogue, topic=labels.get("topic"), acts=acts, emotions=emotions)
+        for reply in conversation.rejected:
+            self._clean(reply)
+            yield replace(dialogue, rejected=reply.text)
+
+    def _clean(self, message: Message) -> None:
+        message.text = self._repair(message.text, message.line)
+        if "_" in message.text and self.options.markers != "keep":
+            message.text = self._without_markers(message)
+        message.text = message.text.strip()
+
     def _tidy(self, messages: Sequence[Message]) -> None:
         for message in messages:
-            message.text = self._repair(message.text, message.line)
+            self._clean(message)
             if grounding := message.place.grounding:
                 message.place = message.place._replace(grounding=self._repair(grounding, message.line))
-            if "_" in message.text and self.options.markers != "keep":
-                message.text = self._without_markers(message)
-            message.text = message.text.strip()
             if not message.text:
                 self._empty.add(message.line)
             elif self.respond_as not in (None, ANY_SPEAKER):

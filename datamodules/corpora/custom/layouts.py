@@ -21,7 +21,14 @@ _USUAL_NAMES = {
 }
 # Multi-Session Chat's `session_id` counts the sessions of each conversation, so that name is left out.
 _CONVERSATION_IDS = ("conversation_id", "conv_id", "dialog_id", "chat_id", "thread_id")
-KNOWN_NAMES = (*_MESSAGE_LIST_ALIASES, *_PAIR_ALIASES, *_PAIR_ALIASES.values(), "chosen", "content")
+KNOWN_NAMES = (
+    *_MESSAGE_LIST_ALIASES,
+    *_PAIR_ALIASES,
+    *_PAIR_ALIASES.values(),
+    "chosen",
+    "chosen_response",
+    "content",
+)
 
 
 class Layout:
@@ -32,6 +39,7 @@ class Layout:
         grounding: The field with other text that the model reads before the utterances, such as a document.
         group: The fields whose values name a set of dialogues that must stay in one split.
         rest_of_context: Alpaca's `input` field, which is appended to the instruction.
+        response_labels: A preference pair's field with its topic, act and emotion, from `retort pairs`.
         calls: The field with tool calls.
         weight: The field that says whether to train on a message.
         lacking: The first setting, such as `speaker_column`, whose field the user named but the record lacks.
@@ -46,7 +54,8 @@ class Layout:
         self._folded = {fold_name(name): name for name in names}
         user_set_pair = options.is_set("context_column") or options.is_set("response_column")
         self.messages = self._find(options.messages_key, *(() if user_set_pair else _MESSAGE_LIST_ALIASES))
-        self.persona = self._find("system")
+        # In the graded conversations of `retort serve --rate`, `system` names the system that was rated.
+        self.persona = None if self._find("rater") and self._find("rating") else self._find("system")
         self.grounding = self._column("grounding_key")
         self._find_pair(user_set_pair, needs_response)
         self._find_message()
@@ -63,9 +72,10 @@ class Layout:
         options, find = self._options, self._find
         context, response = find(options.context_column), find(options.response_column)
         has_other_response = response or find(options.text_column, *_PAIR_ALIASES.values())
-        self.rejected = find("rejected")
-        is_preference = (self.rejected or not has_other_response) and not options.is_set("response_column")
-        self.chosen = find("chosen") if is_preference else None
+        rejected = find("rejected", "rejected_response")
+        is_preference = (rejected or not has_other_response) and not options.is_set("response_column")
+        self.chosen = find("chosen", "chosen_response") if is_preference else None
+        self.rejected, self.response_labels = (rejected, find("labels")) if self.chosen else (None, None)
         if self.chosen and not options.is_set("context_column"):
             context = context or find("prompt", "instruction", "question", "input")
         elif not (context and response) and not user_set_pair:
@@ -83,7 +93,7 @@ class Layout:
         label = self._column("label_column", "label")
         self.label = None if label in (context, response) else label
         past = (context, *self.older_contexts, self.rest_of_context, self.history)
-        self.pair_fields = (*past, response, self.chosen, self.label)
+        self.pair_fields = (*past, response, self.chosen, self.rejected, self.response_labels, self.label)
 
     def _find_message(self) -> None:
         options, find = self._options, self._find

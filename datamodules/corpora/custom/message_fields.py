@@ -38,6 +38,7 @@ class MessageReader:
     def __init__(self, options: CustomOptions, needs_responses: bool) -> None:
         self.options, self.needs_responses = options, needs_responses
         self.non_text_lines: list[int] = []  # the numbers of lines with content that is not text
+        self.unpaired_lines: list[int] = []  # the numbers of lines whose rejected reply is unusable
         self.unused: dict[str, None] = {}  # fields with text that were not read
         self.used: set[str | None] = set()  # fields that were read
         self.tracks_fields = True  # whether to update `unused` and `used`

@@ -5,6 +5,7 @@ set of dialogues that must stay in one split.
 """
 
 import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -61,6 +62,8 @@ class Conversation(NamedTuple):
     is_tree: bool = False  # each message answers its parent
     is_whole_file: bool = False  # the rows have no dialogue ids, so reply links or time gaps will split them
     group: str = ""
+    rejected: Sequence[Message] = ()  # replies that are worse than the last message; each makes one pair
+    labels: Mapping[str, int] | None = None  # the last message's topic, act and emotion, as far as known
 
 
 def make_message(

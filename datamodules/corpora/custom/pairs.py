@@ -1,7 +1,9 @@
 """Records with a context and one response: plain pairs, and preference data."""
 
 import json
+import os
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -11,6 +13,7 @@ from datamodules.corpora.custom.message_fields import MessageReader
 from datamodules.corpora.custom.messages import Conversation, Message
 from datamodules.corpora.custom.values import BadRecord, Fields, list_in, shown, structure_in, text_of
 from datamodules.corpora.eou import without_separators
+from datamodules.dialogue import LABELS
 
 
 def list_response_fault(layout: Layout, value: Any) -> str:
@@ -38,10 +41,15 @@ def text_list_length(value: Any) -> int:
 
 
 def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) -> Conversation:
-    past, answer = reader.messages(line, _context_turns(reader, record, layout)), list[Message]()
+    context = reader.messages(line, _context_turns(reader, record, layout))
+    past, answer, rejected = context, list[Message](), list[Message]()
     if layout.chosen:
-        chosen = reader.messages(line, _response_turns(reader, record[layout.chosen], may_be_transcript=True))
-        past, answer = _split_preference(past, chosen)
+        if not context and (prompt := _implicit_prompt(reader, record, layout)):
+            context = [Message(line, prompt)]
+            record = record | {name: record[name][len(prompt) :] for name in (layout.chosen, layout.rejected)}
+        past, answer = _split_preference(context, _preference_messages(reader, line, record[layout.chosen]))
+        if reader.needs_responses and answer:
+            rejected = list(_rejected_replies(reader, line, record, layout, context, (past, answer)))
     elif reader.needs_responses:
         if isinstance(response := record[layout.response], list) and text_list_length(response) > 1:
             raise BadRecord(list_response_fault(layout, response))
@@ -50,7 +58,70 @@ def read_pair(reader: MessageReader, line: int, record: Fields, layout: Layout) 
         message.can_be_response = False
     if {"user", "assistant"} & {message.role for message in past}:
         answer = [reply if reply.speaker else replace(reply, role="assistant") for reply in answer]
-    return Conversation(line, past + answer if reader.needs_responses else past, is_pair=True)
+    messages, labels = past + answer if reader.needs_responses else past, _labels(record, layout)
+    return Conversation(line, messages, is_pair=True, rejected=rejected, labels=labels)
+
+
+def _preference_messages(reader: MessageReader, line: int, value: Any) -> list[Message]:
+    """Return the messages of a chosen or rejected field, which holds a reply or a whole chat."""
+    return reader.messages(line, _response_turns(reader, value, may_be_transcript=True))
+
+
+def _implicit_prompt(reader: MessageReader, record: Fields, layout: Layout) -> str:
+    """Return the words that start both replies of a record without a prompt, as in TRL's implicit format."""
+    texts = [record[layout.chosen], record.get(layout.rejected)]
+    has_grounding = record.get(layout.persona) or record.get(layout.grounding)
+    if has_grounding or not all(isinstance(text, str) and reader.turns_in(text) is None for text in texts):
+        return ""
+    shared = os.path.commonprefix(texts)  # noqa: RUF071 (these are texts, not paths)
+    # The last word may be only partly shared. Text without spaces, such as Chinese, is cut at any character.
+    return shared[: max(shared.rfind(" "), shared.rfind("\n")) + 1] if " " in texts[0] else shared
+
+
+def _rejected_replies(
+    reader: MessageReader,
+    line: int,
+    record: Fields,
+    layout: Layout,
+    context: list[Message],
+    chosen: tuple[list[Message], list[Message]],
+) -> Iterator[Message]:
+    """Yield the record's rejected replies, and note the line if one of them is unusable.
+
+    `context` holds the messages of the record's prompt fields. `chosen` holds the chosen reply's whole
+    context, and then that reply.
+    """
+    if (field := record.get(layout.rejected)) is None:
+        return
+    # Beside one chosen text, a list of texts is a list of rejected replies. Otherwise it is a list of turns.
+    are_several = isinstance(field, list) and text_list_length(field) and not list_in(record[layout.chosen])
+    chosen_past, chosen_reply = chosen
+    for value in field if are_several else [field]:
+        try:
+            messages = _preference_messages(reader, line, value)
+        except BadRecord:  # the chosen reply can still be trained on
+            reader.unpaired_lines.append(line)
+            continue
+        past, reply = _split_preference(context, messages)
+        has_same_context = len(messages) == len(reply) or _texts(past) == _texts(chosen_past)
+        both_replies = [*reply, *chosen_reply]
+        has_same_role = len({message.role for message in both_replies} - {None}) <= 1
+        # A tool call is not a response, so it cannot be part of a pair.
+        if has_same_context and has_same_role and all(message.can_be_response for message in both_replies):
+            yield Message(line, " ".join(_texts(reply)), reply[0].speaker if reply else None)
+        else:
+            reader.unpaired_lines.append(line)
+
+
+def _texts(messages: list[Message]) -> list[str]:
+    return [text for message in messages if (text := message.text.strip())]
+
+
+def _labels(record: Fields, layout: Layout) -> dict[str, int] | None:
+    """Return the index of each topic, act or emotion that a field such as {"act": "question"} names."""
+    if not isinstance(names := structure_in(record.get(layout.response_labels)), dict):
+        return None
+    return {kind: known.index(names[kind]) for kind, known in LABELS.items() if names.get(kind) in known}
 
 
 def _context_turns(reader: MessageReader, record: Fields, layout: Layout) -> list[Any]:

@@ -102,6 +102,11 @@ class RecordReader(MessageReader):
             raise UserError(self._no_tree_error)
         yield from self._rows.conversations()
         warn_about_lines(source, self.non_text_lines, "parts that are not text were left out.")
+        warn_about_lines(
+            source,
+            self.unpaired_lines,
+            "rejected replies were left out, because they are not text or answer another context.",
+        )
         warn_about_lines(source, self._unselected, "left out, because data.select matches nothing there.")
         if self._wrong_responses:
             log.info(

@@ -27,7 +27,10 @@ def with_names(conversations: Iterable[Conversation], options: CustomOptions) ->
     turns_wrap = options.separator_pattern.search("\n") is not None
     for conversation in chain(sample, rest):
         if file_uses_names or _look_like_speakers(_names(conversation.messages)):
-            conversation = conversation._replace(messages=list(_named(conversation.messages, turns_wrap)))
+            conversation = conversation._replace(
+                messages=list(_named(conversation.messages, turns_wrap)),
+                rejected=list(_named(conversation.rejected, turns_wrap)),
+            )
         yield conversation
 
 

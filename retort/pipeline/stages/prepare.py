@@ -7,10 +7,11 @@ from pathlib import Path
 
 from datamodules.audit.audited import AuditedCorpus, limited
 from datamodules.corpora.sources import matching_paths
-from datamodules.dialogue import Corpus
+from datamodules.dialogue import PAIR_SPLITS, Corpus
 from datamodules.examples import DividedCorpus
+from datamodules.preferences import with_preferences
 from datamodules.settings import SPLIT_TITLES
-from retort.config.targets import further_references, read_corpus, target_name
+from retort.config.targets import further_references, read_dialogues, target_name
 from retort.config.values import Values
 from retort.messages import as_notice
 from retort.reports.audit import first_examples
@@ -31,6 +32,7 @@ TEST_KEYS = ("data.evaluate_on", "data.test_examples", "data.test_labels", "data
 _USED_AFTER_READING = (
     *("evaluate_on", "test_examples", "labels", "test_labels", "label_dropout", "dedupe", "leak_threshold"),
     *("source_tokens", "future_tokens", "utterance_tokens", "batch_size", "batch_tokens", "device_tokens"),
+    "preferences",
 )
 
 
@@ -48,6 +50,7 @@ class Corpora:
     def __init__(self) -> None:
         self._latest: tuple[str, Corpus] | None = None
         self._hashes: dict[str, str] = {}
+        self._keys_with_rejected: set[str] = set()
 
     @staticmethod
     def key(values: Values) -> str:
@@ -71,9 +74,17 @@ class Corpora:
         if unfetched_corpus(values) or (root and not matching_paths(Path(root))):
             return None
         if (key := self.key(values)) not in self._hashes:
-            hashes = AuditedCorpus(self.dialogues(values).splits, {}, []).hashes
-            self._hashes[key] = text_hash("".join(hashes.values()))
+            corpus = AuditedCorpus(self.dialogues(values).splits, {}, [])
+            self._hashes[key] = text_hash(
+                "".join([*corpus.hashes.values(), *corpus.rejected_hashes.values()])
+            )
+            if corpus.rejected_hashes:
+                self._keys_with_rejected.add(key)
         return self._hashes[key]
+
+    def has_rejected(self, values: Values) -> bool:
+        """Return whether the corpus is on this machine and has rejected replies."""
+        return self.hash(values) is not None and self.key(values) in self._keys_with_rejected
 
     def release(self) -> None:
         """Free the memory of the cached corpus."""
@@ -82,7 +93,7 @@ class Corpora:
     def dialogues(self, values: Values) -> Corpus:
         """Return the corpus without the extra references of `data.references`."""
         if self._latest is None or self._latest[0] != self.key(values):
-            corpus = read_corpus(values, with_references=False)
+            corpus = read_dialogues(values)
             self._latest = self.key(values), limited(corpus, values["data"]["limit"])
         return self._latest[1]
 
@@ -106,10 +117,16 @@ class Prepare(Stage):
         return reads
 
     def fixed_hashes(self, run: Run) -> dict[str, str | None]:
-        hashes = {"data.root": self.corpora.hash(run.values)} | references_hash(run.config.data.references)
+        # A resume compares only the labels that the run has recorded. A corpus with rejected replies has its
+        # own label, so a run that read the same file without them continues from its stored corpus.
+        label = "data.root.rejected" if self.corpora.has_rejected(run.values) else "data.root"
+        hashes = {label: self.corpora.hash(run.values)} | references_hash(run.config.data.references)
         if self.name in run.stages:
             self.corpora.release()
-        return hashes
+        return hashes | _preferences_hash(run.config.data.preferences)
+
+    def file_hashes(self, run: Run) -> dict[str, str | None]:
+        return {"data.root": self.corpora.hash(run.values)} | super().file_hashes(run)
 
     def tolerates(self, key: str, run: Run) -> bool:
         return key in TEST_KEYS
@@ -120,10 +137,12 @@ class Prepare(Stage):
         self.corpora.release()
         model = run.config.model
         # The audit also covers the training data of any runs that the model is fine-tuned from.
-        audited = AuditedCorpus.audit(with_ancestry(corpus, model.pretrained, model.revision), settings)
+        corpus = with_ancestry(with_preferences(corpus, settings), model.pretrained, model.revision)
+        audited = AuditedCorpus.audit(corpus, settings)
         divided = DividedCorpus(audited, settings)
-        if settings.name == "custom":
-            log.info("%s", first_examples(divided.examples["train"]), extra=as_notice())
+        if settings.name == "custom" or settings.preferences:
+            training_examples = divided.examples[divided.split_of_pairs("train")]
+            log.info("%s", first_examples(training_examples), extra=as_notice())
         _log_sizes(divided, settings.evaluate_on)
         audited.save(run.folder.corpus)
         run.update(data=describe_data(audited, settings.turns), labels=asdict(divided.training_labels))
@@ -131,7 +150,7 @@ class Prepare(Stage):
 
 def _log_sizes(divided: DividedCorpus, evaluated: str) -> None:
     """Log the number of examples in each split that the run uses, and the evaluated split's leaks."""
-    used = dict.fromkeys(["train", "valid", evaluated])
+    used = dict.fromkeys(["train", "valid", evaluated, *map(divided.split_of_pairs, PAIR_SPLITS)])
     log.info("Examples: %s.", ", ".join(f"{len(divided.examples[split]):,} {split}" for split in used))
     total, leaked, novel = (
         divided.corpus.in_subset(evaluated, subset).sum() for subset in ("all", "leaked", "novel")
@@ -146,6 +165,14 @@ def _log_sizes(divided: DividedCorpus, evaluated: str) -> None:
 def training_data_keys(values: Values) -> list[str]:
     """Return the dotted keys of the `data` settings that can affect training."""
     return [key for name in values["data"] if (key := f"data.{name}") not in TEST_KEYS]
+
+
+def _preferences_hash(pattern: str | None) -> dict[str, str | None]:
+    """Hash the files of `data.preferences`. The hash is None if they do not exist yet, as in a study."""
+    if pattern is None:
+        return {}
+    hashes = [content_hash(path) or "" for path in matching_paths(Path(pattern))]
+    return {"data.preferences": text_hash("".join(hashes)) if hashes else None}
 
 
 def references_hash(path: str | None) -> dict[str, str | None]:

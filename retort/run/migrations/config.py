@@ -51,9 +51,10 @@ def read_config(path: Path) -> Values:
     if "adaptive" in saved.get("knn", {}):
         saved["knn"] = _migrated_knn(saved["knn"])
     values = merged(asdict(Config()), merged(earlier, saved))
-    # Before `data.references` was a path, a user's corpus reader could have an option with that name.
-    if not isinstance(values["data"]["references"], str):
-        values["data"]["references"] = None
+    # Before these settings were paths, a user's corpus reader could have options with their names.
+    for key in ("references", "preferences"):
+        if not isinstance(values["data"][key], str):
+            values["data"][key] = None
     return values
 
 
