@@ -102,7 +102,8 @@ def compare(
     """
     from evaluation.scores.subsets import SUBSETS
     from retort.reports import formats, layout
-    from retort.reports.compact import compact_grids
+    from retort.reports.compact import compact_conversation_grids, compact_grids
+    from retort.reports.comparison import with_conversations
     from retort.reports.latex import latex
     from retort.reports.runs import compare_runs, open_results
     from retort.reports.slices import SLICE_KEYS
@@ -160,10 +161,12 @@ def compare(
     elif keys:
         grids = [grid for comparison in comparisons for grid in _slice_grids(comparison)]
     elif compact:
-        grids = compact_grids(comparisons, subsets)
+        grids = [*compact_grids(comparisons, subsets), *compact_conversation_grids(comparisons)]
     else:
         narrow = not metrics and output_format == "terminal" and Console().width < _WIDE_TERMINAL
-        grids = [grid for comparison in comparisons for grid in layout.score_grids(comparison, narrow)]
+        grids = [
+            grid for part in with_conversations(comparisons) for grid in layout.score_grids(part, narrow)
+        ]
 
     notes = list(dict.fromkeys(note for comparison in comparisons for note in comparison.notes))
     if output_format == "terminal":
@@ -200,9 +203,10 @@ def _comma_separated(words: list[str]) -> list[str]:
 
 
 def _choose_columns(comparisons: list["Comparison"], words: list[str]) -> None:
+    from retort.reports.comparison import with_conversations
     from retort.reports.layout import measured_metrics
 
-    names = _comma_separated(words)
+    names, comparisons = _comma_separated(words), with_conversations(comparisons)
     measured = {
         name.lower(): name
         for comparison in comparisons
@@ -212,7 +216,8 @@ def _choose_columns(comparisons: list["Comparison"], words: list[str]) -> None:
     for name in names:
         require_choice("--metrics", name, measured)
     for comparison in comparisons:
-        comparison.shown = comparison.named_metrics = [measured[name] for name in names]
+        comparison.named_metrics = [measured[name] for name in names]
+        comparison.shown = [name for name in comparison.named_metrics if name in comparison.metrics]
 
 
 def _choose_systems(comparisons: list["Comparison"], names: list[str]) -> None:

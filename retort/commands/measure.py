@@ -22,7 +22,7 @@ def measure(
     ],
     config_dir: ConfigDir = None,
 ) -> None:
-    """Add metrics to finished runs, by scoring their saved replies.
+    """Add metrics to finished runs, by scoring their saved replies and conversations.
 
     Example: retort measure runs/a runs/b metrics=coherence metrics.coherence.judge=judges/dailydialog
     """
@@ -40,6 +40,7 @@ def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) ->
     from retort.config.overrides import require_keys
     from retort.launch.measuring import measure_runs
     from retort.messages import quiet_libraries
+    from retort.pipeline.stages.measure import conversation_scores
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable
     from retort.reports.layout import metric_grid
@@ -53,7 +54,9 @@ def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) ->
         )
     quiet_libraries()
     for run in measure_runs(runs, values):
-        for name in values["metrics"]:
+        of_conversations = conversation_scores(values | {"conversations": run.run.values["conversations"]})
+        added = [*values["metrics"], *(name for name, metric in of_conversations.items() if metric)]
+        for name in dict.fromkeys(name for name in added if name in run.metrics["metrics"]):
             Console().print(TerminalTable(metric_grid(run, name)))
             if note := ungraded_notes(run.records).get(name):
                 Console().print(plain(note, "yellow"))

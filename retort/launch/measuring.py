@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from evaluation.conversations.metric import ConversationMetric
 from evaluation.metric import Metric, Replies
 from evaluation.scores.subsets import by_task
 from retort.config.targets import make_metrics
@@ -48,7 +49,13 @@ def measure_runs(paths: Sequence[Path], values: Values) -> list[Results]:
 def _require_applicable(results: Results, metrics: Mapping[str, Metric]) -> None:
     tasks = list(map(Replies, by_task(results.predictions("model")).values()))
     for name, metric in metrics.items():
-        if not any(map(metric.applies, tasks)):
+        if isinstance(metric, ConversationMetric) and not metric.scores_replies():
+            if not results.run.has_conversations:
+                raise UserError(
+                    f"{name} scores conversations, and {results.folder.path} has none. To hold some, run "
+                    f"`retort eval {results.folder.path} conversations=self`."
+                )
+        elif not any(map(metric.applies, tasks)):
             raise UserError(
                 f"{name} does not support the language of any task in {results.folder.path}: "
                 f"{', '.join(results.tasks)}."
@@ -59,9 +66,9 @@ def _runner(run: Run, values: Values, metrics: Mapping[str, Metric]) -> Runner:
     """Plan the measure, score and report stages, which need neither the model nor the run's custom code."""
     run.values = run.values | {key: values[key] for key in ("metrics", "config_dir")}
     systems = list(run.scores()["systems"])
-    if not all(f"test {system}" in run.stages for system in systems):
-        raise UserError(f"The run is unfinished. Continue it with resume=true run_dir={run.folder.path}.")
     measuring = measure_stages(run, systems, metrics)
+    if not all(need in run.stages for stage in measuring for need in stage.needs):
+        raise UserError(f"The run is unfinished. Continue it with resume=true run_dir={run.folder.path}.")
     stages = [*measuring, Score(systems, measuring), Report(metrics)]
     for stage in () if run.has_corpus else stages:  # a run copied without its corpus has no splits to read
         stage.splits = ()

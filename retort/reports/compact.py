@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from evaluation.metric import Metric
 from retort.reports.comparison import Comparison, Score, TableRow
-from retort.reports.display import examples_text, score_text, subset_definition
+from retort.reports.display import examples_text, score_text
 from retort.reports.layout import (
     Grid,
     Line,
@@ -14,7 +14,9 @@ from retort.reports.layout import (
     explanation,
     marks_of,
     measured_metrics,
+    rows_with_scores,
     sentences,
+    table_definition,
 )
 
 
@@ -32,6 +34,8 @@ def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> 
             for comparison, rows in tables
             for name in measured_metrics(comparison, rows)
         }
+        if not metrics:
+            continue
         lines: list[Line] = []
         for comparison, rows in tables:
             if len(comparisons) > 1:
@@ -43,14 +47,28 @@ def compact_grids(comparisons: Sequence[Comparison], subsets: Sequence[str]) -> 
             if len(comparisons) > 1
             else f"{comparisons[0].title}, {examples_text(subset, comparisons[0].sizes)}"
         )
-        header = ["System", *(metric.title for metric in metrics.values())]
-        legend = sentences(
-            bold_legend(lines),
-            _legend([comparison for comparison, _ in tables]),
-            subset_definition(subset, comparisons[0].split),
-        )
-        grids.append(Grid(title, header, lines, legend=legend, higher_is_better=directions(metrics)))
+        grids.append(_grid(title, lines, metrics, [comparison for comparison, _ in tables], subset))
     return grids
+
+
+def compact_conversation_grids(comparisons: Sequence[Comparison]) -> list[Grid]:
+    """Return a table for each task's conversations, or several if those were held in different ways."""
+    grids = []
+    for comparison in (part for of_replies in comparisons for part in of_replies.conversations):
+        ((subset, rows),) = comparison.tables.items()
+        if metrics := measured_metrics(comparison, rows):
+            lines = [_line(row, rows, metrics) for row in rows_with_scores(rows, metrics)]
+            grids.append(_grid(comparison.table_title(subset), lines, metrics, [comparison], subset))
+    return grids
+
+
+def _grid(
+    title: str, lines: list[Line], metrics: dict[str, Metric], comparisons: Sequence[Comparison], subset: str
+) -> Grid:
+    header = ["System", *(metric.title for metric in metrics.values())]
+    definition = table_definition(comparisons[0], subset, metrics)
+    legend = sentences(bold_legend(lines), _legend(comparisons), definition)
+    return Grid(title, header, lines, legend=legend, higher_is_better=directions(metrics))
 
 
 def rows_of(comparison: Comparison, subset: str) -> list[TableRow]:

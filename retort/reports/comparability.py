@@ -10,6 +10,7 @@ from pathlib import Path
 
 from retort.reports.entries import Entry, ScoredRun
 from retort.run.fingerprint import Fingerprint
+from retort.run.score_record import MetricDescription
 from retort_core.errors import UserError
 
 
@@ -20,7 +21,7 @@ def require_comparable(entries: Sequence[Entry]) -> None:
     for run in runs:
         _require_same_signature(runs[0], run)
         _require_same_examples(runs[0], run, entries[0].task)
-    _require_same_metrics(runs)
+    require_same_metrics([(run.path, run.record.metrics) for run in runs])
     for entry in entries:
         require_same_training_data(entry.runs, f"they are not seeds of {entry.label}")
         _require_same_files(entry)
@@ -86,14 +87,14 @@ def _require_same_examples(run: ScoredRun, other: ScoredRun, task: str) -> None:
         )
 
 
-def _require_same_metrics(runs: Sequence[ScoredRun]) -> None:
-    """Refuse metrics that share a name but differ in their model or settings."""
-    first_run_by_metric: dict[str, ScoredRun] = {}
-    for run in runs:
-        for name, description in run.record.metrics.items():
-            other = first_run_by_metric.setdefault(name, run)
-            if description.identity != other.record.metrics[name].identity:
+def require_same_metrics(runs: Sequence[tuple[Path, Mapping[str, MetricDescription]]]) -> None:
+    """Refuse metrics that share a name but differ in their model or settings. Each run has its path."""
+    first_seen: dict[str, tuple[Path, str | None]] = {}
+    for path, metrics in runs:
+        for name, description in metrics.items():
+            other_path, identity = first_seen.setdefault(name, (path, description.identity))
+            if description.identity != identity:
                 raise UserError(
-                    f"{description.title} comes from different models or settings in {other.path} and in "
-                    f"{run.path}. Run `retort measure` again on both runs."
+                    f"{description.title} comes from different models or settings in {other_path} and in "
+                    f"{path}. Run `retort measure` again on both runs."
                 )

@@ -6,6 +6,8 @@ verdicts only format it.
 An entry is one system (the model, the model with kNN, or a baseline) with all of its seeds. A subset is a
 part of the test set: all, leaked (near copies of training data), clean (not leaked) or novel (clean, and not
 paraphrases either). A slice holds the examples that share a property, such as their turn number.
+
+Scores of whole conversations get a `Comparison` of their own, in which each conversation is one example.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -14,6 +16,7 @@ from functools import cached_property
 from statistics import fmean, stdev
 
 from datamodules.settings import SPLIT_TITLES
+from evaluation.conversations.catalogue import CONVERSATION_METRICS
 from evaluation.metric import Metric
 from evaluation.scores.perplexity import incomparable_likelihoods
 from evaluation.scores.published import published_scores
@@ -26,10 +29,11 @@ from evaluation.statistics.significance import (
     compare_estimates,
     holm,
 )
-from retort.reports.comparability import require_comparable
-from retort.reports.display import distinct_subsets, with_split
-from retort.reports.entries import Entry
-from retort.run.score_record import TaskRecord
+from retort.reports.comparability import require_comparable, require_same_metrics
+from retort.reports.display import distinct_subsets, subset_title, with_split
+from retort.reports.entries import Entry, entries_by_setup
+from retort.run.folder import PEOPLE
+from retort.run.score_record import ConversationSetup, TaskRecord
 
 STAR, DAGGER = "*", "†"  # both mark a significant gap; a dagger means that it rests on one training seed
 
@@ -53,7 +57,7 @@ class Score:
 @dataclass(frozen=True)
 class TableRow:
     label: str
-    kind: str  # trained, baseline, reference or published
+    kind: str  # trained, baseline, reference, published or people
     scores: dict[str, Score]
     entry: Entry | None = None
 
@@ -84,6 +88,9 @@ class Comparison:
         named_subset: The user's choice of subset, for the findings (the sentences that sum up the results).
         named_entries: The user's choice of entries, for `examined`.
         slices: The slices by key and name, such as `act` and `question`. `add_slices` fills this in.
+        conversations: The comparisons of the entries' whole conversations, one for each setup.
+        setup: In a comparison of conversations, how they were held. Otherwise None.
+        setup_name: What to call those conversations, such as `self-chats of 10 turns`.
     """
 
     corpus: str
@@ -100,6 +107,9 @@ class Comparison:
     named_subset: str | None = None
     named_entries: list[Entry] = field(default_factory=list)
     slices: dict[str, dict[str, Slice]] = field(default_factory=dict)
+    conversations: list["Comparison"] = field(default_factory=list)
+    setup: ConversationSetup | None = None
+    setup_name: str = ""
     _counts: dict[Entry, list[DialogueCounts]] = field(default_factory=dict, init=False)
     _subset_counts: dict[tuple[Entry, str], list[DialogueCounts]] = field(default_factory=dict, init=False)
     _estimates: dict[tuple[Entry, str], dict[str, Estimate]] = field(default_factory=dict, init=False)
@@ -114,10 +124,18 @@ class Comparison:
     def title(self) -> str:
         return with_split(f"{self.corpus} {self.task}", self.split)
 
+    def table_title(self, subset: str) -> str:
+        if self.setup:
+            return f"{self.title}, {self.setup.count:,} {self.setup_name}"
+        return f"{self.title}, {subset_title(subset, self.sizes)}"
+
     @property
     def main_subset(self) -> str:
-        """The subset that the findings are about: novel, unless the user chose another."""
-        return self.named_subset or "novel"
+        """The subset that the findings are about: novel, unless the user chose another.
+
+        Conversations are all in the same subsets, and the narrowest of those has their only table.
+        """
+        return self.setup.subsets[-1] if self.setup else self.named_subset or "novel"
 
     @property
     def examined(self) -> list[Entry]:
@@ -251,7 +269,7 @@ class Comparison:
         They are the fallback for metrics that have no per-dialogue statistics to compute a score from.
         """
         stored, is_slice = results.scores.get(subset, {}), results.dialogues.sizes != self.dialogues.sizes
-        if is_slice or stored.get("n") != self.sizes.get(subset):
+        if is_slice or self.setup or stored.get("n") != self.sizes.get(subset):
             return {}
         return {name: score for name, score in stored.items() if not self.dialogues.seen.get(name)}
 
@@ -314,6 +332,61 @@ def compare_entries(
             f"The rows have different baselines. Only the baselines of {against.label} "
             "get a significance test."
         )
+    _add_conversations(comparison)
+    return comparison
+
+
+def with_conversations(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Return the comparisons, each followed by the comparisons of its conversations."""
+    return [part for comparison in comparisons for part in (comparison, *comparison.conversations)]
+
+
+def _add_conversations(comparison: Comparison) -> None:
+    """Compare the conversations of the entries that have the same openings, turns and partner."""
+    by_setup = entries_by_setup(comparison.entries)
+    for number, (setup, entries) in enumerate(by_setup.items(), start=1):
+        kind = "conversations with a partner" if setup.partner else "self-chats"
+        name = f"{kind} of {setup.turns:,} {'turn' if setup.turns == 1 else 'turns'}"
+        name += f" (setup {number})" if len(by_setup) > 1 else ""
+        comparison.conversations.append(_compare_conversations(comparison, setup, name, entries))
+    if len(by_setup) > 1:
+        comparison.notes.append(
+            "The runs' conversations differ in their openings, their number of turns or their partner. Each "
+            "setup has its own table. Do not compare scores between those tables."
+        )
+
+
+def _compare_conversations(
+    of_replies: Comparison, setup: ConversationSetup, setup_name: str, entries: Sequence[Entry]
+) -> Comparison:
+    by_label = sorted(entries, key=lambda entry: entry.label)  # so that the entries' order decides nothing
+    runs = [
+        (run.path, run.record.tasks[entry.task].conversations) for entry in by_label for run in entry.runs
+    ]
+    require_same_metrics([(path, scores.metrics) for path, scores in runs if scores])
+    described = {name: metric for _, scores in runs if scores for name, metric in scores.metrics.items()}
+    optional = {name: described[name].as_metric() for name in described if name not in CONVERSATION_METRICS}
+    metrics = optional | {name: metric for name, metric in CONVERSATION_METRICS.items() if name in described}
+    trained = {entry.label: entry for entry in entries if entry.is_trained}
+    comparison = Comparison(
+        corpus=of_replies.corpus,
+        task=of_replies.task,
+        entries=list(entries),
+        against=trained.get(of_replies.against.label) or trained[min(trained)],
+        dialogues=TaskDialogues([1] * setup.count, ["novel"] * setup.count, [None] * setup.count),
+        metrics=metrics,
+        code={},
+        shown=list(metrics),
+        setup=setup,
+        setup_name=setup_name,
+    )
+    for entry in entries:
+        comparison._counts[entry] = [scores.counts for scores in entry.conversations]
+    rows = table_rows(comparison.scores(comparison.main_subset))
+    people = {name: Score(mean) for _, scores in runs if scores for name, mean in scores.people.items()}
+    if people:
+        rows.append(TableRow(PEOPLE, "people", people))
+    comparison.tables[comparison.main_subset] = rows
     return comparison
 
 

@@ -5,14 +5,14 @@ holds its statistics for each test dialogue.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from evaluation.scores.baselines import BASELINES
 from evaluation.statistics.significance import FEWEST_PAIRED_SEEDS
-from retort.run.score_record import ScoreRecord, TaskRecord
+from retort.run.score_record import ConversationScores, ConversationSetup, ScoreRecord, TaskRecord
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,11 @@ class Entry:
         return [record.tasks[self.task] for record in self.records]
 
     @property
+    def conversations(self) -> list[ConversationScores]:
+        """The scores of whole conversations, for each distinct run that held any."""
+        return [results.conversations for results in self.results if results.conversations]
+
+    @property
     def seeds(self) -> list[Hashable]:
         """Each distinct run's seed. A baseline has none."""
         return [record.seed for record in self.records if self.is_trained]
@@ -161,6 +166,31 @@ def add_baselines(entries: Sequence[Entry]) -> list[Entry]:
                 entry.baselines[name] = baseline
     in_order = [entry.baselines[name] for name in BASELINES for entry in entries if name in entry.baselines]
     return list(dict.fromkeys(in_order))
+
+
+def entries_by_setup(entries: Sequence[Entry]) -> dict[ConversationSetup, list[Entry]]:
+    """Regroup one task's entries by how their conversations were held. Runs without any are left out.
+
+    An entry's runs may have different setups, as when `retort eval` gave one model several partners. So each
+    setup gets a copy of the entry, with only the runs that have that setup, and with those runs' baselines.
+    """
+    by_setup: dict[ConversationSetup, list[tuple[Entry, Entry]]] = {}
+    for entry in (entry for entry in entries if entry.is_trained):
+        runs: dict[ConversationSetup, list[ScoredRun]] = {}
+        for run in entry.runs:
+            if scores := run.record.tasks[entry.task].conversations:
+                runs.setdefault(scores.setup, []).append(run)
+        for setup in runs:
+            by_setup.setdefault(setup, []).append((entry, replace(entry, runs=runs[setup], baselines={})))
+    regrouped = {}
+    for setup in sorted(by_setup, key=lambda s: (s.partner or "", s.turns, s.count, s.openings)):
+        copies = [copy for _, copy in by_setup[setup]]
+        regrouped[setup] = [*copies, *add_baselines(copies)]
+        for original, copy in by_setup[setup]:
+            for name in copy.baselines.keys() & original.baselines.keys():
+                labelled = original.baselines[name]
+                copy.baselines[name].name, copy.baselines[name].details = labelled.name, labelled.details
+    return regrouped
 
 
 def _metric_count(run: ScoredRun, task: str) -> int:

@@ -11,6 +11,7 @@ from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from datamodules.settings import SPLIT_TITLES
+from evaluation.conversations.catalogue import CONVERSATION_METRICS, TURNS_TO_LOOP
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.context_use import SUBSTANTIAL_RATIO, log_ratio_over_seeds
 from evaluation.scores.perplexity import LIKELIHOODS
@@ -104,6 +105,7 @@ def findings(comparison: Comparison) -> list[Finding]:
         *_context_use(comparison),
         *_low_recall_indexes(comparison),
         *_wrong_language(comparison),
+        *(finding for part in comparison.conversations for finding in _about_conversations(part)),
     ]
 
 
@@ -129,7 +131,7 @@ def headline_metrics(comparison: Comparison) -> list[str]:
         for name, metric in comparison.metrics.items()
         if name not in (*METRICS, *LIKELIHOODS) and metric.higher_is_better is not None
     ]
-    return [RELEVANCE, *added]
+    return added if comparison.setup else [RELEVANCE, *added]
 
 
 def chosen_metrics(comparison: Comparison) -> list[str]:
@@ -213,17 +215,24 @@ def _gaps(
     return {cell: gap._replace(p_value=p) for (cell, gap), p in zip(gaps.items(), corrected, strict=True)}
 
 
-def _headline_gaps(comparison: Comparison, entry: Entry) -> dict[str, Gap]:
+def _headline_gaps(comparison: Comparison, entry: Entry, metrics: Sequence[str]) -> dict[str, Gap]:
     """Return the row's gaps on the main subset, by metric."""
-    gaps = _gaps(comparison, entry, [(comparison.main_subset, name) for name in headline_metrics(comparison)])
+    gaps = _gaps(comparison, entry, [(comparison.main_subset, name) for name in metrics])
     return {name: gap for (_, name), gap in gaps.items()}
 
 
 def _against_baselines(comparison: Comparison) -> Iterator[Finding]:
     """Yield a finding for each headline metric, which quotes the strongest baseline."""
-    model, subset = comparison.against, comparison.main_subset
-    gaps = {entry: _headline_gaps(comparison, entry) for entry in model.baselines.values()}
-    for name in headline_metrics(comparison):
+    model = comparison.against
+    where = f"in {comparison.setup_name}" if comparison.setup else f"on {comparison.main_subset} examples"
+    # The `random` baseline never repeats itself, so losing to it in repetition or loops would say nothing.
+    names = [
+        name
+        for name in headline_metrics(comparison)
+        if not comparison.setup or name not in CONVERSATION_METRICS
+    ]
+    gaps = {entry: _headline_gaps(comparison, entry, names) for entry in model.baselines.values()}
+    for name in names:
         column = [(entry, by_metric[name]) for entry, by_metric in gaps.items() if name in by_metric]
         if not column:
             continue
@@ -235,7 +244,7 @@ def _against_baselines(comparison: Comparison) -> Iterator[Finding]:
             1: "loses to a baseline",
         }[strongest.sign]
         yield Finding(
-            f"{model.label} {verdict} in {strongest.title} on {subset} examples",
+            f"{model.label} {verdict} in {strongest.title} {where}",
             strongest.text(f"against {baseline.label}", flipped=True),
             not strongest.difference.of_methods,
             -strongest.gain,
@@ -258,14 +267,24 @@ def _copy_on_leaked(comparison: Comparison) -> Iterator[Finding]:
 
 def _other_system(comparison: Comparison, entry: Entry) -> Finding:
     """Compare another trained system. Quote its clearest significant win and loss, if it has any."""
-    gaps = sorted(_headline_gaps(comparison, entry).values(), key=lambda gap: -abs(gap.standardised_gain))
+    by_metric = _headline_gaps(comparison, entry, headline_metrics(comparison))
+    gaps = sorted(by_metric.values(), key=lambda gap: -abs(gap.standardised_gain))
     clearest = {sign: signed[0] for sign in (1, -1) if (signed := [gap for gap in gaps if gap.sign == sign])}
-    claim = {
-        (): "{} does not differ significantly from {}",
-        (1,): "{} scores above {}",
-        (-1,): "{} scores below {}",
-        (1, -1): "{} scores above {} in some metrics and below in others",
-    }[tuple(clearest)].format(entry.label, comparison.against.label)
+    row, other = entry.label, comparison.against.label
+    if comparison.setup:  # lower is better in most scores of conversations, so "above" would mislead
+        claim = {
+            (): f"{row} does not differ significantly from {other} in {comparison.setup_name}",
+            (1,): f"{row} does better than {other} in {comparison.setup_name}",
+            (-1,): f"{row} does worse than {other} in {comparison.setup_name}",
+            (1, -1): f"{row} does partly better and partly worse than {other} in {comparison.setup_name}",
+        }[tuple(clearest)]
+    else:
+        claim = {
+            (): f"{row} does not differ significantly from {other}",
+            (1,): f"{row} scores above {other}",
+            (-1,): f"{row} scores below {other}",
+            (1, -1): f"{row} scores above {other} in some metrics and below in others",
+        }[tuple(clearest)]
     single_seed = not gaps[0].difference.of_methods
     if single_seed and not entry.shares_checkpoints_with(comparison.against):
         claim = f"With these checkpoints, {claim}"
@@ -352,6 +371,30 @@ def _low_recall_indexes(comparison: Comparison) -> Iterator[Finding]:
                 f"knn.index={worst['name']} finds {worst['recall']:.0%} of the nearest neighbours",
                 merit=worst["recall"],
             )
+
+
+def _about_conversations(comparison: Comparison) -> Iterator[Finding]:
+    """Yield the findings of a comparison of conversations."""
+    model = comparison.against
+    looping = 100 - fmean(scores.by_turn[TURNS_TO_LOOP][-1] or 0 for scores in model.conversations)
+    share = "most" if looping > 50 else "some" if looping else "none"
+    turns = comparison.scores(comparison.main_subset)[model][TURNS_TO_LOOP].value
+    yield Finding(
+        f"{model.label} falls into a loop in {share} of its {comparison.setup_name}",
+        f"{looping:.3g}% of them loop, and the mean number of turns without a loop is {turns:.1f}"
+        if looping
+        else "",
+        merit=-looping,
+    )
+    if not comparison.is_testable(comparison.main_subset):
+        count = comparison.dialogues_in(comparison.main_subset)
+        claim = f"There are too few {comparison.setup_name} to compare the systems"
+        yield Finding(claim, f"found {count}, but at least {FEWEST_DIALOGUES} are needed", merit=count)
+        return
+    yield from _against_baselines(comparison)
+    for entry in comparison.entries:
+        if entry.is_trained and entry is not model:
+            yield _other_system(comparison, entry)
 
 
 def _wrong_language(comparison: Comparison) -> Iterator[Finding]:

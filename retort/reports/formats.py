@@ -112,7 +112,7 @@ def markdown(grids: Sequence[Grid], notes: Sequence[str]) -> str:
 
 
 def scores_csv(comparisons: Sequence[Comparison]) -> str:
-    """Return a CSV with one unrounded score per line: each comparison's subsets, and then their slices."""
+    """Return a CSV with one unrounded score per line: each comparison's subsets, slices and conversations."""
     lines: list[Sequence[str | float | None]] = [_CSV_HEADER.split()]
     for comparison in comparisons:
         for subset, rows in comparison.tables.items():
@@ -120,6 +120,12 @@ def scores_csv(comparisons: Sequence[Comparison]) -> str:
         for (key, slices), subset in product(comparison.slices.items(), comparison.tables):
             for name, by_entry in comparison.slice_scores(key, subset).items():
                 lines += _csv_lines(slices[name].comparison, subset, table_rows(by_entry), f"{key}={name}")
+        for part in comparison.conversations:
+            # As in metrics.json, a score of conversations is listed under each subset that holds them.
+            subsets = [name for name in comparison.tables if part.setup and name in part.setup.subsets]
+            setup_name = part.setup_name if len(comparison.conversations) > 1 else None
+            for subset in subsets or [part.main_subset]:
+                lines += _csv_lines(part, subset, part.tables[part.main_subset], setup_name)
     return csv_text(lines)
 
 

@@ -15,7 +15,6 @@ from retort.reports.display import (
     p_value_text,
     score_text,
     subset_definition,
-    subset_title,
     with_split,
 )
 from retort.run.results import Results
@@ -23,6 +22,11 @@ from retort.run.results import Results
 MORE_SEEDS = (
     "To test across seeds, train one run per seed (python train.py -m seed=0,1,2), or add seeds to the study."
 )
+CONVERSATION_MEANINGS = {
+    "Chat-repetition": "the percentage of a turn's word bigrams that its speaker has already used",
+    "Chat-echo": "the percentage of a turn's word bigrams that come from the other speaker's latest turn",
+    "Turns to loop": "the number of turns before the first that is empty or repeats a whole earlier turn",
+}
 BOLD_MEANING = "Bold marks the best trained system. Baselines such as copy are never bold."
 
 
@@ -135,6 +139,8 @@ def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
             for name, metric in measured_metrics(comparison, rows).items()
             if not (narrow and metric.minor)
         }
+        if not metrics:
+            continue
         lines, rows = [], rows_with_scores(rows, metrics)
         for position, row in enumerate(rows):
             values = [score_text(row.scores[name].value) if name in row.scores else "" for name in metrics]
@@ -143,15 +149,27 @@ def score_grids(comparison: Comparison, narrow: bool = False) -> list[Grid]:
             lines.append(Line([row.label, *values], starts_block=is_new_kind, bold=bold, marks=marks))
             lines += detail_lines(row, metrics, narrow)
         header = ["System", *(metric.title for metric in metrics.values())]
-        title = f"{comparison.title}, {subset_title(subset, comparison.sizes)}"
+        title = comparison.table_title(subset)
         legend = sentences(
             bold_legend(lines),
             details_legend([comparison]),
             explanation([comparison]),
-            subset_definition(subset, comparison.split),
+            table_definition(comparison, subset, metrics),
         )
         grids.append(Grid(title, header, lines, legend=legend, higher_is_better=directions(metrics)))
     return grids
+
+
+def table_definition(comparison: Comparison, subset: str, metrics: Mapping[str, Metric]) -> str:
+    """Return the legend's sentences on what a table covers: its subset, or the terms for conversations."""
+    if comparison.setup is None:
+        return subset_definition(subset, comparison.split)
+    titles = [metric.title for metric in metrics.values() if metric.title in CONVERSATION_MEANINGS]
+    has_people = any(row.kind == "people" for row in rows_with_scores(comparison.tables[subset], metrics))
+    return sentences(
+        *(f"{title} is {CONVERSATION_MEANINGS[title]}." for title in titles),
+        "The row people is the corpus's own continuations, which are often shorter." if has_people else "",
+    )
 
 
 def context_lines(example: Prediction) -> list[Line]:
@@ -170,7 +188,7 @@ def metric_grid(run: Results, metric: str) -> Grid:
             scores = [run.scores(system, task).get(subset, {}).get(metric) for subset in SUBSETS]
             if scores[0] is not None:
                 lines.append(Line([f"{task} {system}", *map(score_text, scores)]))
-    title = f"{with_split(run.name, run.split)}, {run.records['model'].metrics[metric].title}"
+    title = f"{with_split(run.name, run.split)}, {run.metrics['metrics'][metric]['title']}"
     return Grid(title, ["System", *SUBSETS], lines)
 
 

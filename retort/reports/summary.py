@@ -26,6 +26,7 @@ from retort.reports.findings import (
     headline_metrics,
     shown_subsets,
 )
+from retort.reports.layout import CONVERSATION_MEANINGS
 from retort.reports.runs import compare_runs
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
@@ -78,7 +79,17 @@ def print_summary(folder: RunFolder, console: Console) -> None:
     for line in _finding_lines(merged, console):
         console.print(line)
     console.print()
-    for line in _table(rows, [*results.trained_systems, *baselines], console.width):
+    systems = [*results.trained_systems, *baselines]
+    lines = _table(rows, systems, console.width)
+    if of_conversations := [
+        (part, part.main_subset) for whole in comparisons for part in whole.conversations
+    ]:
+        lines += [Text(), *_table(of_conversations, systems, console.width)]
+        shown = " ".join(line.plain for line in lines)
+        legend |= {
+            title: f"{text.capitalize()}." for title, text in CONVERSATION_MEANINGS.items() if title in shown
+        }
+    for line in lines:
         console.print(line, soft_wrap=True)
     _print_legend(console, legend | {"scored by": results.signature})
     # Notes on the corpus and settings recur across a sweep. Only the first job to claim one prints it.
@@ -138,8 +149,10 @@ def _best_baseline(rows: Sequence[TaskSubset]) -> list[str]:
 
 def _table(rows: Sequence[TaskSubset], systems: Sequence[str], width: int) -> list[Text]:
     """Return a table with the systems side by side under each metric, for as many metrics as fit."""
-    labels = [("task", "examples")]
-    labels += [(comparison.task, f"{comparison.sizes[subset]:,} {subset}") for comparison, subset in rows]
+    labels = [("task", "conversations" if rows[0][0].setup else "examples")]
+    for comparison, subset in rows:
+        size = f"{comparison.sizes[subset]:,}"
+        labels.append((comparison.task, size if comparison.setup else f"{size} {subset}"))
     task_width, examples_width = (max(map(cell_len, column)) for column in zip(*labels, strict=True))
     heading, *row_labels = (
         f"{task:<{task_width}}  {examples:>{examples_width}}" for task, examples in labels

@@ -9,8 +9,8 @@ from rich.bar import Bar
 from rich.console import RenderableType
 from rich.table import Table
 
-from retort.reports.comparison import Comparison, TableRow
-from retort.reports.display import plain, score_text, subset_title
+from retort.reports.comparison import Comparison, TableRow, with_conversations
+from retort.reports.display import plain, score_text
 from retort.reports.entries import Entry
 from retort.reports.labels import default_name, differing_keys, setting_text
 from retort.run.results import Results
@@ -31,9 +31,12 @@ class Sweep:
     comparison: Comparison
 
     def metric_titles(self, default: Sequence[str]) -> dict[str, str]:
-        """Return the metrics to plot: those that the user named, or else `default`."""
+        """Return the metrics to plot: those that the user named, or else `default`.
+
+        For conversations, the default is all of their metrics.
+        """
         measured = {name for rows in self.series.values() for row in rows.values() for name in row.scores}
-        names = self.comparison.named_metrics or default
+        names = self.comparison.shown if self.comparison.setup else self.comparison.named_metrics or default
         return {name: self.comparison.metrics[name].title for name in names if name in measured}
 
 
@@ -56,7 +59,7 @@ def find_sweeps(comparisons: Sequence[Comparison], key: str) -> list[Sweep]:
     """Return a sweep for each table in which the key has several values."""
     return [
         sweep
-        for comparison in comparisons
+        for comparison in with_conversations(comparisons)
         for subset in comparison.tables
         if (sweep := _sweep(comparison, subset, key)) and sweep.metric_titles(_BAR_METRICS)
     ]
@@ -84,7 +87,7 @@ def _sweep(comparison: Comparison, subset: str, key: str) -> Sweep | None:
             series.setdefault(label, {}).update(
                 {setting_text(point.settings[key]): rows[point] for point in points}
             )
-    title = f"{comparison.title}, {subset_title(subset, comparison.sizes)}"
+    title = comparison.table_title(subset)
     return Sweep(
         title, key, sorted(values, key=lambda text: _numeric_order(values[text])), series, comparison
     )

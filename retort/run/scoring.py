@@ -22,11 +22,11 @@ from evaluation.statistics.per_dialogue import Means, Sums, ratio, statistic_fro
 from evaluation.training_text import TrainingText
 from retort.config.values import Values, merged
 from retort.run.fingerprint import Fingerprint
-from retort.run.folder import SCORES_FORMAT
+from retort.run.folder import PEOPLE, SCORES_FORMAT
 from retort.run.parents import with_parents
 from retort.run.publishing import StageScores, SystemTaskScores, write_stage_scores
 from retort.run.run import Run
-from retort.run.score_record import MetricDescription, ScoreRecord, TaskRecord, short_hash
+from retort.run.score_record import ConversationScores, MetricDescription, ScoreRecord, TaskRecord, short_hash
 from retort.run.score_warnings import (
     TUNED_ON_VALIDATION,
     data_warnings,
@@ -110,12 +110,19 @@ def score_run(
                 parts.append(
                     _previous_built_in_scores(previous_summary["systems"].get(system, {}).get(task, {}))
                 )
-            tasks[task] = _task_record(run, replies, parts, summary, training)
+            tasks[task] = replace(
+                _task_record(run, replies, parts, summary, training),
+                conversations=_conversation_scores(published, system, task),
+            )
         records[system] = _with_subset_scores(_system_record(run, system, tasks, summary))
     summary["systems"] = {
         system: {task: results.scores for task, results in record.tasks.items()}
         for system, record in records.items()
     }
+    for task, results in records["model"].tasks.items():
+        if results.conversations:
+            for subset in summary["references"][task].keys() & results.conversations.setup.subsets:
+                summary["references"][task][subset] |= results.conversations.people
 
     notes = _notes(run, records, published, summary)
     model_hash = content_hash(run.folder.best_checkpoint) or _replies_hash(next(iter(records.values())))
@@ -242,6 +249,24 @@ def _task_record(
     )
 
 
+def _conversation_scores(published: list[StageScores], system: str, task: str) -> ConversationScores | None:
+    """Merge what the stages have published about one system's conversations on one task."""
+
+    def parts(speaker: str) -> list[ConversationScores]:
+        of_task = (stage_scores.systems.get(speaker, {}).get(task) for stage_scores in published)
+        return [scores.conversations for scores in of_task if scores and scores.conversations]
+
+    if not (of_system := parts(system)):
+        return None
+    return ConversationScores(
+        of_system[0].setup,
+        metrics={name: metric for part in of_system for name, metric in part.metrics.items()},
+        values={name: values for part in of_system for name, values in part.values.items()},
+        by_turn={name: means for part in of_system for name, means in part.by_turn.items()},
+        people={name: mean for part in parts(PEOPLE) for name, mean in part.means.items()},
+    )
+
+
 def _packed(counts: DialogueCounts) -> dict[str, Values]:
     return {name: statistic_to_json(statistic) for name, statistic in counts.statistics.items()}
 
@@ -283,6 +308,9 @@ def _system_record(run: Run, system: str, tasks: dict[str, TaskRecord], summary:
     measured = {name for results in tasks.values() for name in results.packed_statistics}
     measured.update(name for results in tasks.values() for name in results.scores.get("all", ()))
     metrics = {}
+    for results in tasks.values():
+        if results.conversations and (duplicates := measured.intersection(results.conversations.metrics)):
+            raise UserError(f"A score of replies and one of conversations are both named {min(duplicates)}.")
     for name, description in summary.get("metrics", {}).items():
         if name in measured:
             metrics[name] = MetricDescription.in_summary(description)
@@ -307,6 +335,8 @@ def _with_subset_scores(record: ScoreRecord) -> ScoreRecord:
         for subset, counted in record.counts(task, {}).subset_scores(results.dialogues).items():
             all_scores = results.scores.get(subset, {}) | counted
             scores[subset] = {name: all_scores[name] for name in order if name in all_scores}
+            if results.conversations and subset in results.conversations.setup.subsets:
+                scores[subset] |= results.conversations.means
         tasks[task] = replace(results, scores=scores)
     return replace(record, tasks=tasks)
 

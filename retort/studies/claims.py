@@ -14,7 +14,7 @@ from typing import NamedTuple
 from evaluation.scores.baselines import BASELINES
 from evaluation.spreadsheets import csv_text
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
-from retort.reports.comparison import Comparison, unshared_likelihoods
+from retort.reports.comparison import Comparison, unshared_likelihoods, with_conversations
 from retort.reports.display import p_value_text, subset_definition
 from retort.reports.entries import Entry
 from retort.reports.layout import Grid, Line, sentences
@@ -155,10 +155,26 @@ class _Tables:
             claim.subsets or ["novel"], claim.than, claim.metrics, tables
         ):
             undecided = Verdict(number, claim.better, than, metric, corpus, task, claim.than_task, subset)
+            if not claim.subsets and (of_conversations := self._conversations(undecided)):
+                undecided = replace(undecided, subset=of_conversations.main_subset)
             if claim.covers(corpus, task) and known.issuperset(undecided.sides):
                 yield replace(undecided, same_within=claim.same_within)
 
+    def _conversations(self, verdict: Verdict) -> Comparison | None:
+        """Return the comparison of conversations that has the claim's metric and all runs of both sides."""
+        of_replies = self.comparisons.get((verdict.corpus, verdict.task))
+        rows = [self.rows.get(side) for side in verdict.sides if side.name not in BASELINES]
+        for comparison in of_replies.conversations if of_replies and all(rows) else ():
+            runs = {(entry.task, entry.label): entry.runs for entry in comparison.entries}
+            if verdict.metric in comparison.metrics and all(
+                row and runs.get((row.task, row.label)) == row.runs for row in rows
+            ):
+                return comparison
+        return None
+
     def test(self, verdict: Verdict) -> _Test:
+        if of_conversations := self._conversations(verdict):
+            return _Tables([of_conversations], self.unfinished).test(verdict)
         side, opponent = verdict.sides
         entry, other_entry = self._entry(side, opponent), self._entry(opponent, side)
         test = _Test(replace(verdict, advice="One side of this claim has no finished run."))
@@ -184,6 +200,9 @@ class _Tables:
         subset, name = verdict.subset, verdict.metric
         if entry.results[0].responses != other_entry.results[0].responses:
             advice = "The two tasks have different references, so a paired test is not possible."
+            return _Test(replace(verdict, advice=advice))
+        if comparison.setup and subset not in comparison.setup.subsets:
+            advice = f"These conversations are only in the subset {comparison.main_subset}."
             return _Test(replace(verdict, advice=advice))
         if other_entry.task != entry.task:
             comparison = self.joined(comparison, self.comparisons[verdict.corpus, other_entry.task])
@@ -227,6 +246,10 @@ def warnings_of(entries: Sequence[Entry]) -> tuple[str, ...]:
 
 def _untestable_reason(comparison: Comparison, entries: Sequence[Entry], subset: str, metric: str) -> str:
     """Return the reason why two entries cannot be tested."""
+    if comparison.setup and not comparison.is_testable(subset):
+        return f"There are fewer than {FEWEST_DIALOGUES} conversations."
+    if any(metric in part.metrics for part in comparison.conversations):
+        return "Not all runs of both rows held conversations with the same openings, turns and partner."
     if not comparison.is_testable(subset, metric):
         return f"Fewer than {FEWEST_DIALOGUES} test dialogues are {subset}."
     if metric in unshared_likelihoods(entries):
@@ -335,7 +358,11 @@ def _number_text(value: float, width: float, sign: str = "") -> str:
 
 
 def verdict_grid(answers: Sequence[Verdict], comparisons: Sequence[Comparison]) -> Grid:
-    titles = {name: metric.title for comparison in comparisons for name, metric in comparison.metrics.items()}
+    titles = {
+        name: metric.title
+        for part in with_conversations(comparisons)
+        for name, metric in part.metrics.items()
+    }
     has_several_tables = (
         len(comparisons) > 1 or len({(verdict.corpus, verdict.task) for verdict in answers}) > 1
     )

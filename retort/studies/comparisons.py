@@ -39,7 +39,8 @@ def compare_rows(
         _label_baselines(baselines, entries)
         baseline_row = entries.get(baseline) or entries[min(entries)]
         comparison = compare_entries([*entries.values(), *baselines], baseline_row, metric_implementations)
-        comparison.shown = [name for name in metrics or comparison.shown if name in comparison.shown]
+        for part in (comparison, *comparison.conversations):
+            part.shown = [name for name in metrics or part.shown if name in part.shown]
         comparisons.append(comparison)
     return comparisons
 

@@ -12,7 +12,7 @@ from evaluation.scores.subsets import SUBSETS
 from retort.config.targets import make_metrics
 from retort.config.values import Values
 from retort.reports import formats
-from retort.reports.compact import compact_grids
+from retort.reports.compact import compact_conversation_grids, compact_grids
 from retort.reports.display import bytes_text, duration_text
 from retort.reports.dot_plot import dot_plots
 from retort.reports.entries import ScoredRun
@@ -87,7 +87,11 @@ class Report:
         """The implementations of the metrics that are not simple means."""
         implementations: dict[str, Metric] = {}
         for run, record in self.kept.items():
-            non_means = [name for name in run.values["metrics"] if not record.metrics[name].is_mean]
+            non_means = [
+                name
+                for name in run.values["metrics"]
+                if name in record.metrics and not record.metrics[name].is_mean
+            ]
             names = [name for name in non_means if name not in implementations]
             implementations |= {
                 name: metric for name, metric in make_metrics(run.values, names).items() if name in names
@@ -111,10 +115,12 @@ class Report:
     def headline(self) -> list[Grid]:
         """The main table. It covers the novel examples or, if some task has none, all examples.
 
-        A novel example comes from a dialogue that neither copies nor paraphrases training data.
+        A novel example comes from a dialogue that neither copies nor paraphrases training data. The tables
+        of any conversations follow.
         """
         subset = "novel" if all("novel" in comparison.sizes for comparison in self.comparisons) else "all"
-        return compact_grids(self.comparisons, [subset]) or compact_grids(self.comparisons, SUBSETS)[:1]
+        grids = compact_grids(self.comparisons, [subset]) or compact_grids(self.comparisons, SUBSETS)[:1]
+        return [*grids, *compact_conversation_grids(self.comparisons)]
 
     @property
     def omissions(self) -> list[str]:
@@ -190,6 +196,7 @@ class Report:
         grids = [
             *self.claims,
             *compact_grids(self.comparisons, SUBSETS),
+            *compact_conversation_grids(self.comparisons),
             *exhibit_grids,
             *self.search_tables,
             self.costs,

@@ -6,7 +6,7 @@ A score record holds a system's statistics for each test dialogue.
 from collections.abc import Iterable, Sequence
 
 from evaluation.predictions import write_predictions
-from evaluation.training_text import TrainingText
+from retort.pipeline.stages.measure import training_text
 from retort.run.migrations.scores import stored_stage_scores
 from retort.run.publishing import Scores
 from retort.run.run import Run
@@ -52,5 +52,4 @@ class Score(Stage):
             if is_first_scoring
             else run.folder.read_scores()
         )
-        training = TrainingText(run.divided.training_text()) if run.has_corpus else None
-        score_run(run, predictions, scores_by_stage, previous_summary, training).write(run)
+        score_run(run, predictions, scores_by_stage, previous_summary, run.cached(training_text)).write(run)
