@@ -260,6 +260,12 @@ class ScoreRecord:
         """The split that the scores come from: `test`, or `valid` with `data.evaluate_on=valid`."""
         return "valid" if VALIDATION_PART in self.signature else "test"
 
+    @property
+    def conversation_metrics(self) -> dict[str, MetricDescription]:
+        """The descriptions of the metrics that the system's conversations were scored with, by name."""
+        by_task = [results.conversations.metrics for results in self.tasks.values() if results.conversations]
+        return {name: description for metrics in by_task for name, description in metrics.items()}
+
     def described(self, code: Mapping[str, Metric]) -> dict[str, Metric]:
         """Return the built-in metrics and the optional metrics that the record describes, by name.
 
