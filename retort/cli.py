@@ -18,6 +18,7 @@ from retort.commands.generate import generate
 from retort.commands.judge import judge
 from retort.commands.measure import measure
 from retort.commands.outside import examples, import_
+from retort.commands.pairs import pairs
 from retort.commands.score import score
 from retort.commands.serve import serve
 from retort.commands.study import study
@@ -51,6 +52,7 @@ for command in (
     judge,
     agreement,
     generate,
+    pairs,
     chat,
     serve,
     add,

@@ -158,8 +158,8 @@ def evaluation_job(
             "data.test_labels" if key == "data.labels" else key: value for key, value in overrides.items()
         }
     data_overrides = corpus_overrides(overrides)
-    # The devices that trained the run may not be here.
-    other_overrides = {"trainer": "default"} | {
+    # The devices that trained the run may not be here, and a test needs no new preference pairs.
+    other_overrides = {"trainer": "default", "pairs.count": "null"} | {
         key: value for key, value in overrides.items() if key not in data_overrides
     }
     values = reopened_config(

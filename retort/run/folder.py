@@ -171,6 +171,15 @@ class RunFolder:
     def conversations(self, system: str) -> Path:
         return self.path / "conversations" / f"{_checked_name(system)}.jsonl"
 
+    def pairs(self, task: str) -> Path:
+        """Return the file of a task's preference pairs, which a run with `pairs.count` writes."""
+        return self.output("pairs") / f"{_checked_name(task)}.jsonl"
+
+    @property
+    def pair_cache(self) -> Path:
+        """The folder of the candidates that have been ranked for preference pairs so far."""
+        return self.output("pair cache")
+
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.json"

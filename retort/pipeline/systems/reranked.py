@@ -77,14 +77,21 @@ class Reranked(Wrapper):
         return query.utterances
 
     def reply(self, queries: Sequence[Query]) -> list[Candidate]:
+        return [candidates[int(scores.argmax())] for candidates, scores in self.scored_candidates(queries)]
+
+    def scored_candidates(self, queries: Sequence[Query]) -> list[tuple[list[Candidate], np.ndarray]]:
+        """Return each query's candidates, with the reranker's score for each."""
         candidate_lists = self.checked(self.candidates(queries, self.run.config.rerank.candidates), queries)
         contexts = list(map(self.context_of, queries))
         with torch.no_grad(), computing_in(self.run.precision, torch.device(self.run.device)):
             scores = self.reranker.batch_scores(queries[0].task, contexts, candidate_lists)
-        return [self._best(*pair) for pair in zip(candidate_lists, scores, strict=True)]
+        return [
+            (candidates, self._checked_scores(candidates, given))
+            for candidates, given in zip(candidate_lists, scores, strict=True)
+        ]
 
-    def _best(self, candidates: list[Candidate], given: Sequence[float]) -> Candidate:
+    def _checked_scores(self, candidates: list[Candidate], given: Sequence[float]) -> np.ndarray:
         scores = np.array([float(score) for score in given])
         if len(scores) != len(candidates) or np.isnan(scores).any():
             raise UserError(f"{type(self.reranker).__name__}.scores must give a number for each candidate.")
-        return candidates[int(scores.argmax())]
+        return scores
