@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from retort.run.fingerprint import ROLE_SEPARATOR, Fingerprint
+from retort.run.fingerprint import ROLE_SEPARATOR, TRAINING_DATA, Fingerprint
 from retort.run.folder import RunFolder
 from retort_core.files import read_json
 
@@ -54,6 +54,10 @@ def with_parents(fingerprint: Fingerprint, folder: RunFolder) -> Fingerprint:
                 settings={key: text for key, text in settings.items() if is_from_parent(key)},
                 files={label: digest for label, digest in files.items() if is_from_parent(label)},
             )
-            unhashed = dict.fromkeys(setting for role, setting in SETTING_OF_ROLE.items() if role in settings)
-            return Fingerprint.merged([replace(fingerprint, files=fingerprint.files | unhashed), parents])
+            hashes = dict(fingerprint.files)
+            hashes |= dict.fromkeys(setting for role, setting in SETTING_OF_ROLE.items() if role in settings)
+            if "model_from" in settings and (training_data := hashes.get(TRAINING_DATA)):
+                # The hash after the plus sign covers what the parent trained on, which may be a seed's pairs.
+                hashes[TRAINING_DATA] = training_data.partition("+")[0]
+            return Fingerprint.merged([replace(fingerprint, files=hashes), parents])
     return fingerprint

@@ -174,7 +174,10 @@ def check_runs(runs: Sequence[StudyRun], corpora: Corpora) -> None:
                 test_hashes[corpus_key] = _test_hashes(test)
             if (metrics_key := json.dumps(run.values["metrics"])) not in metrics:
                 metrics[metrics_key] = make_metrics(run.values)
-            Runner(opened, plan(opened, planned_systems(opened), metrics[metrics_key])).check()
+            # These checks read the model that training starts from. If a parent has yet to train that
+            # model, they are left to the job.
+            if not run.parents or run.can_start:
+                Runner(opened, plan(opened, planned_systems(opened), metrics[metrics_key])).check()
         for task, test_set in test_hashes[corpus_key].items():
             test_set = (
                 f"{test_set} {settings.test_examples} {run.planned.fingerprint.files.get('data.references')}"

@@ -26,7 +26,7 @@ def download_models(runs: Sequence[StudyRun]) -> None:
 def _models_of(run: StudyRun) -> list[tuple[str, str | None]]:
     """Return the name and revision of the run's pretrained model, and of BERTScore's default models."""
     models, settings = [], run.values["model"]
-    if settings["pretrained"]:
+    if settings["pretrained"] and "model_from" not in run.parents:
         models.append((settings["pretrained"], settings["revision"]))
     if "bertscore" in run.values["metrics"] and not run.values["metrics"]["bertscore"]["model"]:
         from evaluation.learned.bertscore import default_model

@@ -1,6 +1,7 @@
 """Estimates of the time and disk space that a study's remaining runs need."""
 
 import json
+import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -59,24 +60,42 @@ def estimates(
             finished.setdefault(_row_key(run), []).append(record.cost)
     by_run: dict[StudyRun, CostEstimate | str] = {}
     to_time: dict[str, list[StudyRun]] = {}
+    stand_ins: dict[StudyRun, StudyRun] = {}
     for run in runs:
         if costs := finished.get(_row_key(run)):
             by_run[run] = _from_finished_runs(costs, run in to_train)
         elif run.replies:
             by_run[run] = CostEstimate(_START_SECONDS, 0, "The replies are imported, so nothing is trained.")
-        elif name := pending_download(run):
+        elif (stand_in := _stand_in(run)) is None:
+            by_run[run] = "There is no estimate until one of the row's runs has finished."
+        elif name := pending_download(stand_in):
             by_run[run] = f"There is no estimate until {name} has been downloaded."
         elif calls_server(run.values):
             by_run[run] = _calls_sentence(run)
         else:
-            to_time.setdefault(_timing_key(run.values), []).append(run)
+            to_time.setdefault(_timing_key(stand_in.values), []).append(run)
+            stand_ins[run] = stand_in
     for similar_runs in to_time.values():
         with errors_in_row(similar_runs[0].row):
-            model = _TimedModel(without_unfetched_metrics(similar_runs[0]).values)
+            model = _TimedModel(without_unfetched_metrics(stand_ins[similar_runs[0]]).values)
         for run in similar_runs:
             with errors_in_row(run.row):
                 by_run[run] = model.estimate(run, run in to_train)
     return by_run
+
+
+def _stand_in(run: StudyRun) -> StudyRun | None:
+    """Return a run that costs about as much per step, and needs no other run's model or pairs.
+
+    A row that starts from another row's model is timed with that row's model and method, on the corpus. A
+    row that only takes another row's pairs has no stand-in, since its method may not train without pairs.
+    """
+    if not run.parents:
+        return run
+    if "model_from" not in run.parents or (parent := _stand_in(run.parents["model_from"])) is None:
+        return None
+    values = merged(run.values, {"data": {"preferences": None}}) | {"model": parent.values["model"]}
+    return replace(run, values=values, parents={})
 
 
 def _row_key(run: StudyRun) -> str:
@@ -174,25 +193,35 @@ class _TimedModel:
             self.phases.append(_TimedPhase(clock.seconds_per_step / self.devices, per_epoch, phase.max_steps))
         self.model_bytes = sum(weight.nbytes for weight in method.parameters())
         self.trainable_bytes = sum(weight.nbytes for weight in method.parameters() if weight.requires_grad)
-        self.response_tokens = float(data.encoded("train").lengths()[:, 1].sum())
+        lengths = data.encoded("train").lengths()
+        self.response_tokens = float(lengths[:, 1].sum())
+        # The share of an epoch that one pair costs. A pair is read with its whole context, whereas a causal
+        # model reads all of a dialogue's examples in one sequence.
+        self.pair_share = lengths[:, :2].sum(axis=1).mean() / data.train_dataloader().lengths[:, :2].sum()
         self._seconds_to_reply: dict[str, float] = {}
         self._estimates: dict[str, CostEstimate] = {}
 
     def estimate(self, run: StudyRun, trains: bool) -> CostEstimate:
         """Estimate the cost of a run whose training steps are like this model's. Seeds share an estimate."""
         if (key := json.dumps([_row_key(run), run.is_candidate, trains])) not in self._estimates:
-            self._estimates[key] = self._estimate(typed_config(run.values), run.planned.systems, trains)
+            self._estimates[key] = self._estimate(run, trains)
         return self._estimates[key]
 
-    def _estimate(self, config: Config, systems: Sequence[str], trains: bool) -> CostEstimate:
-        seconds = _START_SECONDS + _replies_per_example(config, systems) * self._reply_seconds(config)
-        size = 0.0
+    def _estimate(self, run: StudyRun, trains: bool) -> CostEstimate:
+        config, size = typed_config(run.values), 0.0
+        seconds = _START_SECONDS + self._replies(config, run.planned.systems) * self._reply_seconds(config)
+        data_share = 1.0  # the size of the training data, relative to the corpus's training split
+        if parent := run.parents.get("pairs_from"):
+            data_share = self.pair_share * min(
+                parent.values["pairs"]["count"], len(self.data.examples["train"])
+            )
         if trains:
             seconds += self.seconds_to_load
             size += self.model_bytes
         if trains and config.trainer.max_steps != 0:
             for phase in self.phases:
-                steps = phase.max_steps or config.trainer.steps(phase.steps_per_epoch)
+                per_epoch = math.ceil(data_share * phase.steps_per_epoch)
+                steps = phase.max_steps or config.trainer.steps(per_epoch)
                 seconds += steps * phase.seconds_per_step
             size += 3 * self.trainable_bytes  # the last checkpoint, with Adam's two moments
         epoch = self.phases[-1].seconds_per_step * self.phases[-1].steps_per_epoch
@@ -202,7 +231,21 @@ class _TimedModel:
         device = "CPU" if self.device.type == "cpu" else "GPU"
         epoch_text = "less than a second" if epoch < 1 else f"about {duration_text(epoch)}"
         basis = f"The estimate is based on timed steps on the {device}, where an epoch takes {epoch_text}."
+        if parent := run.parents.get("model_from"):
+            basis += f" Those steps used the method of {parent.row.name}, and another method may be slower."
         return CostEstimate(seconds, size, basis)
+
+    def _replies(self, config: Config, systems: Sequence[str]) -> float:
+        """Return how many replies a run generates in all, per example of the split that it is scored on."""
+        sizes = {split: len(examples) for split, examples in self.data.examples.items()}
+        scored, tasks, conversations = sizes[config.data.evaluate_on], config.data.tasks, config.conversations
+        contexts = scored
+        if conversations.name != "none":  # a partner's turns are taken to cost as much as the system's
+            count = min(conversations.count, len(self.data.corpus.splits[config.data.evaluate_on]))
+            contexts += 2 * conversations.turns * count * len(conversations.tasks or tasks)
+        replies = contexts * _replies_per_example(config, systems)
+        replies += config.rerank.candidates * min((config.pairs.count or 0) * len(tasks), sizes["train"])
+        return replies / scored
 
     def _reply_seconds(self, config: Config) -> float:
         """Return the seconds that the model needs to reply once to each example that the run is scored on."""

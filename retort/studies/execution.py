@@ -17,6 +17,7 @@ from retort.launch.queue import Queue, slot_environments
 from retort.messages import relay
 from retort.reports.runs import open_results
 from retort.run.opening import open_run
+from retort.run.parents import SETTING_OF_ROLE
 from retort.run.servers import server_urls
 from retort.studies.kept import keep_divergence, keep_record, missing_baselines
 from retort.studies.runs import StudyRun
@@ -78,8 +79,10 @@ def _job(run: StudyRun) -> Job | None:
     # Use the study's URLs, since a stranger may have written the folder's config.
     overrides = {"resume": "true", "run_dir": str(folder.path)} | server_urls(run.values)
     job = training_job(overrides, "", config_dir, None)
+    # A parent's folder moves when its row is renamed. The run still checks that the content is the same.
+    free_keys = [*FREE_ON_RESUME, *(SETTING_OF_ROLE[role] for role in run.parents)]
     for key, value in flatten(run.values).items():
-        if is_under(key, FREE_ON_RESUME) and key != "resume":
+        if is_under(key, free_keys) and key != "resume":
             set_value(job.values, key, value)
     job.siblings = run.folders_with_its_model() if run.has_stage("fit") else ()
     return job
@@ -132,7 +135,7 @@ class Progress:
             self.lines_shown[run] = len(lines)
             for line in lines[count:]:
                 relay(run.title, line)
-            if run.scores.exists():
+            if run.scores.exists() and run.is_done:
                 del self.lines_shown[run]
                 log.info(
                     "%s is done: %d of %d runs.", run.title, self.total - len(self.lines_shown), self.total

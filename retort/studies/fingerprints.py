@@ -4,14 +4,16 @@ A fingerprint lists the settings, data and code that a result depends on. A stor
 its fingerprint matches the expected fingerprint.
 """
 
+import copy
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from lightning_modules.inference.reranker import Reranker
 from retort.config.targets import outside_code
-from retort.config.values import Values, is_under
+from retort.config.values import Values, is_under, set_value
 from retort.pipeline.runner import Runner
 from retort.pipeline.stages.plan import plan
 from retort.pipeline.stages.prepare import Corpora, Prepare
@@ -19,7 +21,9 @@ from retort.pipeline.systems.plan import planned_systems
 from retort.pipeline.systems.reranked import Reranked
 from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
+from retort.run.parents import in_role, placeholder_paths
 from retort.run.run import Run
+from retort_core.errors import UserError
 
 # These settings decide which stages a run has.
 _STAGE_CHOICES = (
@@ -27,6 +31,7 @@ _STAGE_CHOICES = (
     "knn.enabled",
     "exemplars._target_",
     "rerank._target_",
+    "conversations.name",
     "systems",
     "stages",
 )
@@ -40,12 +45,14 @@ class PlannedRun(NamedTuple):
         scores: The names of the run's extra metrics, and of the scores that its stages add.
         fingerprint: The fingerprint of the score stage, which depends on every earlier stage.
         fit: The fingerprint of the fit stage, or None if the run trains nothing.
+        pairs: The fingerprint of the stage that makes preference pairs, or None if the run makes none.
     """
 
     systems: list[str]
     scores: list[str]
     fingerprint: Fingerprint
     fit: Fingerprint | None
+    pairs: Fingerprint | None
 
 
 class Planner:
@@ -58,13 +65,29 @@ class Planner:
         self.corpora = corpora
         self._planned: dict[str, PlannedRun] = {}
 
-    def planned(self, values: Values) -> PlannedRun:
+    def planned(self, values: Values, parents: Mapping[str, PlannedRun]) -> PlannedRun:
+        """Plan a run. `parents` has the plans of the runs whose model or pairs it uses, by role.
+
+        A parent's output counts by that output's fingerprint, and never by its path or content. So the plan
+        is the same before the parent has run, after it is renamed, and on a machine without its folder.
+        """
+        if parents:
+            values = copy.deepcopy(values)
+            for setting, path in placeholder_paths(parents).items():
+                set_value(values, setting, path)
         key = json.dumps(values | dict.fromkeys(("seed", "name", "run_dir", "logger")))
         if key not in self._planned:
             self._planned[key] = self._plan(unstarted_run(values))
-        planned, seed = self._planned[key], values["seed"]
-        fit = planned.fit and _with_seed(planned.fit, seed)
-        return planned._replace(fingerprint=_with_seed(planned.fingerprint, seed), fit=fit)
+        planned = self._planned[key]
+        additions = [
+            Fingerprint(settings={"seed": json.dumps(values["seed"])}),
+            *(in_role(_output_of(parent, role), role) for role, parent in parents.items()),
+        ]
+        return planned._replace(
+            fingerprint=Fingerprint.merged([planned.fingerprint, *additions]),
+            fit=planned.fit and Fingerprint.merged([planned.fit, *additions]),
+            pairs=planned.pairs and Fingerprint.merged([planned.pairs, *additions]),
+        )
 
     def _plan(self, run: Run) -> PlannedRun:
         systems = planned_systems(run)
@@ -78,7 +101,7 @@ class Planner:
         for stage in stages:
             if isinstance(stage, Prepare):
                 stage.corpora = self.corpora
-        fingerprints = Runner(run, stages).planned("score", "fit")
+        fingerprints = Runner(run, stages).planned("score", "fit", "pairs")
         fingerprint = Fingerprint.merged([fingerprints["score"], Fingerprint.of(run.values, _STAGE_CHOICES)])
         # A run that only scores imported replies gets its `model.name` from its row in the study. Leave out
         # the model's settings, so that renaming the row does not invalidate the run.
@@ -88,7 +111,9 @@ class Planner:
             ]
             fingerprint = replace(fingerprint, reads=reads).as_read()
         scores = [*run.values["metrics"], *(name for stage in stages for name in stage.publishes)]
-        return PlannedRun(list(systems), scores, fingerprint, fingerprints.get("fit"))
+        return PlannedRun(
+            list(systems), scores, fingerprint, fingerprints.get("fit"), fingerprints.get("pairs")
+        )
 
 
 def unstarted_run(values: Values) -> Run:
@@ -96,5 +121,9 @@ def unstarted_run(values: Values) -> Run:
     return Run(RunFolder(Path(values["run_dir"])), {"stages": {}}, values)
 
 
-def _with_seed(fingerprint: Fingerprint, seed: int) -> Fingerprint:
-    return replace(fingerprint, settings=fingerprint.settings | {"seed": json.dumps(seed)})
+def _output_of(parent: PlannedRun, role: str) -> Fingerprint:
+    """Return the fingerprint of the parent's model or of its pairs, whichever the role stands for."""
+    if (output := parent.fit if role == "model_from" else parent.pairs) is None:
+        lack = "trains no model" if role == "model_from" else "has pairs.count=null"
+        raise UserError(f"{role} names a row that {lack}.")
+    return output

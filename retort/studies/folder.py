@@ -18,6 +18,7 @@ from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
 from retort.run.migrations.identities import fingerprint_of_stamp
 from retort.run.opening import open_run
+from retort.run.parents import is_from_parent
 from retort.run.run import Run
 from retort.run.score_record import ScoreRecord
 from retort.studies.kept import read_kept
@@ -76,7 +77,9 @@ class RunPaths:
         # The stamp may be outdated: resuming can change the settings, and an input file can change before the
         # job starts. So take the settings and the files' hashes from the run itself.
         recorded = Fingerprint.merged([stamp, *map(Fingerprint.from_json, run.stages.values())])
-        return replace(stamp, settings=run.cached(_portable_settings), files=recorded.files)
+        # Only the stamp knows the settings of the rows whose model or pairs the run used.
+        of_parents = {key: text for key, text in stamp.settings.items() if is_from_parent(key)}
+        return replace(stamp, settings=run.cached(_portable_settings) | of_parents, files=recorded.files)
 
 
 def place_name(row: str, label: str, is_candidate: bool) -> Path:

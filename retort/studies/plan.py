@@ -51,7 +51,7 @@ def plan_summary(
 
     by_row: dict[str, list[StudyRun]] = {run.row.name: [] for run in runs if not run.is_candidate}
     for run in runs:
-        by_row[run.row.name].append(run)
+        by_row.setdefault(run.row.name, []).append(run)
     rows = {}
     for name, row_runs in by_row.items():
         row_estimates = filter(None, map(estimates.get, row_runs))

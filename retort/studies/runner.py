@@ -14,7 +14,7 @@ from retort.studies.estimates import estimates
 from retort.studies.execution import keep_scores, run_locally
 from retort.studies.exhibits import check_exhibits
 from retort.studies.fingerprints import Planner
-from retort.studies.folder import remove_leftovers
+from retort.studies.folder import RunPaths, remove_leftovers
 from retort.studies.plan import plan_summary
 from retort.studies.report import Report
 from retort.studies.run_builder import RunBuilder
@@ -42,6 +42,8 @@ class StudyRunner:
     Attributes:
         searches: The hyperparameter searches of the rows that have a grid.
         runs: The runs that the study tests and compares. The runs of the searches are not among them.
+        all_runs: The runs of the searches, followed by `runs`.
+        chosen_runs: The runs of the chosen rows, and the runs whose model or pairs they still need.
     """
 
     def __init__(
@@ -51,24 +53,41 @@ class StudyRunner:
         for row in rows:
             require_choice("--row", row, [known.name for known in self.study.rows])
         self.config_dir, self.chosen_rows = config_dir, set(rows or (row.name for row in self.study.rows))
-        builder = RunBuilder(self.study, out, config_dir, self.corpora)
-        self.searches = builder.searches()
-        self.runs = builder.test_runs(self.searches)
-        find_spares(self.all_runs)
+        self._build_runs()
         with errors_prefixed(f"{self.study.path}: "):
             check_splits(self.runs)
             check_claims(self.study, self.runs)
         check_searches(self.searches, self.runs)
         check_exhibits(self.study, self.runs)
 
-    @property
-    def all_runs(self) -> list[StudyRun]:
-        """The runs of the searches, followed by `runs`."""
-        return [*(run for search in self.searches for run in search.runs), *self.runs]
+    def _build_runs(self) -> None:
+        """Work out the study's runs from the results that are on disk now."""
+        builder = RunBuilder(self.study, self.out, self.config_dir, self.corpora)
+        self.searches, self.runs = builder.build()
+        candidates = [run for search in self.searches for run in search.runs]
+        self.all_runs = [*builder.untested_parents.values(), *candidates, *self.runs]
+        find_spares(self.all_runs)
+        chosen = self._with_parents(
+            [run for run in [*candidates, *self.runs] if run.row.name in self.chosen_rows]
+        )
+        self.chosen_runs = [run for run in self.all_runs if run in chosen]
 
-    @property
-    def chosen_runs(self) -> list[StudyRun]:
-        return [run for run in self.all_runs if run.row.name in self.chosen_rows]
+    def _with_parents(self, runs: Sequence[StudyRun]) -> set[StudyRun]:
+        """Return these runs and every run that an unfinished one waits for. This sets `needs_folder`."""
+        found, unvisited = set(runs), list(runs)
+        while unvisited:
+            run = unvisited.pop()
+            if run.is_done or run.was_done:
+                continue
+            needed = [parent for parent in run.parents.values() if not parent.needs_folder]
+            for parent in needed:
+                parent.needs_folder = True
+            if isinstance(run, RunAwaitingSearch):
+                searches = [search for search in self.searches if search.row is run.row]
+                needed += [other for search in searches for other in search.runs if other not in found]
+            found.update(needed)
+            unvisited += needed
+        return found
 
     @property
     def remaining(self) -> list[StudyRun]:
@@ -100,7 +119,8 @@ class StudyRunner:
         planner = Planner(self.corpora)
         for run in remaining:
             if None in run.planned.fingerprint.files.values():  # the checks may have downloaded its corpus
-                run.planned = planner.planned(run.values)
+                parents = {role: parent.planned for role, parent in run.parents.items()}
+                run.planned = planner.planned(run.values, parents)
         if on_slurm:
             from retort.studies.slurm import check_slurm
 
@@ -112,29 +132,31 @@ class StudyRunner:
                 run.require_inputs()
 
     def run(self, at_once: int | None, on_slurm: bool) -> bool:
-        """Run the remaining jobs, and then test each search's new winner. Return False if interrupted."""
-        if not self._run_jobs(self.chosen_runs, at_once, on_slurm):
-            return False
-        return self._run_jobs(self._choose_winners(), at_once, on_slurm)
+        """Run the remaining jobs in rounds, and return False if interrupted.
 
-    def _choose_winners(self) -> list[StudyRun]:
-        """Rank the searches again. Where the winner changed, replace the test runs. Return the new runs."""
-        # A new builder hashes the input files again, since the searches may have downloaded their models.
-        builder, new_runs = RunBuilder(self.study, self.out, self.config_dir, self.corpora), []
-        for search in (search for search in self.searches if search.row.name in self.chosen_rows):
-            earlier_winner = search.ranking.winner
-            search.rank()
-            if (winner := search.ranking.winner) is earlier_winner:
-                continue
-            new_runs += builder.runs_of_winner(search)
-            if winner:
+        Each round has the runs that can start. A search's winner follows its candidates, and a run follows
+        the runs whose model or pairs it uses. A run that fails is not tried again.
+        """
+        tried: set[RunPaths] = set()
+        while True:
+            untried = [run for run in self.chosen_runs if not run.is_done and run.place not in tried]
+            if not (ready := [run for run in untried if run.can_start]):
+                return True
+            tried.update(run.place for run in ready)
+            if not self._run_jobs(ready, at_once, on_slurm):
+                return False
+            if len(ready) < len(untried):
+                self._update_runs()
+
+    def _update_runs(self) -> None:
+        """Build the runs again, now that more searches may have a winner, and more models be downloaded."""
+        undecided = [search.title for search in self.searches if search.ranking.winner is None]
+        self._build_runs()
+        for search in self.searches:
+            if search.title in undecided and (winner := search.ranking.winner):
                 log.info("The search of %s chose %s.", search.title, winner.title)
-        by_place = {run.place: run for run in new_runs}
-        self.runs = [by_place.get(run.place, run) for run in self.runs]
-        return new_runs
 
-    def _run_jobs(self, runs: Sequence[StudyRun], at_once: int | None, on_slurm: bool) -> bool:
-        remaining = [run for run in runs if not (isinstance(run, RunAwaitingSearch) or run.is_done)]
+    def _run_jobs(self, remaining: Sequence[StudyRun], at_once: int | None, on_slurm: bool) -> bool:
         self._take_over_spares(remaining)
         remaining = [run for run in remaining if not run.is_done]  # a spare may have had the results
         for run in remaining:
@@ -184,10 +206,15 @@ class StudyRunner:
         """Return a message for each chosen run or search that has not finished."""
         messages = []
         for run in self.remaining:
-            if not isinstance(run, RunAwaitingSearch):
+            if isinstance(run, RunAwaitingSearch):
+                continue
+            if parent := next((parent for parent in run.parents.values() if not parent.is_done), None):
+                messages.append(f"{run.title} did not start, because it needs {parent.title}.")
+            else:
                 where = f" See {run.folder.logs}." if run.folder.logs.is_dir() else ""
                 messages.append(f"{run.title} did not finish.{where}")
+        chosen_rows = {run.row.name for run in self.chosen_runs}
         for search in self.searches:
-            if search.row.name in self.chosen_rows and (note := unfinished_note(search)):
+            if search.row.name in chosen_rows and (note := unfinished_note(search)):
                 messages.append(note)
         return messages

@@ -2,6 +2,7 @@
 
 A run's results are its folder and its kept scores, which are a copy of its score record. A place is the pair
 of their paths (`RunPaths`). A fingerprint lists the settings, data and code that the results depend on.
+A run's parents are the runs whose model it starts from, or whose preference pairs it trains on.
 """
 
 import logging
@@ -19,6 +20,7 @@ from retort.pipeline.stages.prepare import Corpora
 from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
 from retort.run.migrations.identities import checked_against_inputs
+from retort.run.parents import SETTING_OF_ROLE, is_from_parent
 from retort.run.score_record import ScoreRecord
 from retort.run.system import main_system
 from retort.studies.fingerprints import PlannedRun
@@ -51,8 +53,11 @@ class StudyRun:
         planned: The systems and fingerprints that the run is expected to have.
         corpora: The cache of corpora that all of the study's runs share.
         replies: The file of another tool's replies, if the row imports replies and has no model.
-        is_candidate: Whether the run belongs to its row's hyperparameter search, and so is scored on the
-            validation split only.
+        is_candidate: Whether the run belongs to a hyperparameter search, and so is scored on the validation
+            split only.
+        parents: The run's parents, by their role: `model_from` or `pairs_from`.
+        needs_folder: Whether an unfinished run has this run as its parent. Kept scores alone then do not
+            make this run done.
         spares: Other places that hold results with this run's fingerprint, and that no other run uses. They
             arise when a row is renamed, or when a changed setting is changed back.
     """
@@ -66,6 +71,8 @@ class StudyRun:
     corpora: Corpora
     replies: Path | None = None
     is_candidate: bool = False
+    parents: dict[str, "StudyRun"] = field(default_factory=dict)
+    needs_folder: bool = False
     spares: list[RunPaths] = field(default_factory=list)
 
     @property
@@ -150,6 +157,11 @@ class StudyRun:
         """Whether one of `spares` holds the finished results, so that the run needs no job."""
         return any(map(self._is_done_in, self.spares))
 
+    @property
+    def can_start(self) -> bool:
+        """Whether all that the run needs from other runs is there."""
+        return all(parent._is_finished_in(parent.place) for parent in self.parents.values())
+
     def folder_changes(self) -> list[str]:
         """Return the differences between this run and the run that is stored in its folder."""
         if stored := self._folder_fingerprint(self.place):
@@ -167,7 +179,12 @@ class StudyRun:
 
     def unchecked_inputs(self) -> list[str]:
         """Return the fingerprint's keys for the files that the results depend on but this machine lacks."""
-        missing = [label for label, file_hash in self.planned.fingerprint.files.items() if file_hash is None]
+        outputs_of_parents = [SETTING_OF_ROLE[role] for role in self.parents]
+        missing = [
+            label
+            for label, file_hash in self.planned.fingerprint.files.items()
+            if file_hash is None and label not in outputs_of_parents and not is_from_parent(label)
+        ]
         for place in (self.place, *self.spares) if missing else ():
             if self._is_done_in(place):
                 stored = (
@@ -210,7 +227,7 @@ class StudyRun:
         return _matches(self.planned.fit, self._folder_fingerprint(place))
 
     def _is_done_in(self, place: RunPaths) -> bool:
-        return self._kept_in(place) is not None or self._is_finished_in(place)
+        return (not self.needs_folder and self._kept_in(place) is not None) or self._is_finished_in(place)
 
     def _is_finished_in(self, place: RunPaths) -> bool:
         return place.has_stage("report") and self._has_folder_in(place)
@@ -256,7 +273,7 @@ class StudyRun:
                 ", ".join(changes),
                 aside.folder.path,
             )
-        if self.scores.exists():
+        if self.scores.exists() and not self.kept():
             move(self.scores, aside.scores)
 
     def take_over_spares(self) -> None:
@@ -274,11 +291,15 @@ class StudyRun:
 
 
 class RunAwaitingSearch(StudyRun):
-    """A placeholder for a run whose settings depend on a search that has no winner yet.
+    """A placeholder for a run whose settings, or whose parent's, depend on a search that has no winner yet.
 
     It has the first candidate's settings, so that it can be checked and planned. It is never run, and no
     stored result counts as its result.
     """
+
+    @property
+    def can_start(self) -> bool:
+        return False
 
     def has_stage(self, stage: str) -> bool:
         return False

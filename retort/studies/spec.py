@@ -2,7 +2,8 @@
 
 A row is a named set of settings, which is run once per seed. It may also have a grid: the values that a
 hyperparameter search tries. The key `each` lists the corpora or tasks on which a row is repeated, and each
-combination is a variant of the row. A claim is a hypothesis that compares rows.
+combination is a variant of the row. A row's parents are the rows whose model it starts from, or whose
+preference pairs it trains on. A claim is a hypothesis that compares rows.
 """
 
 # pydantic copies a mutable default for each instance.
@@ -10,6 +11,7 @@ combination is a variant of the row. A claim is a hypothesis that compares rows.
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from importlib.resources import files
 from itertools import product
 from pathlib import Path
@@ -23,6 +25,8 @@ from evaluation.scores.subsets import SUBSETS
 from retort.config.overrides import Overrides, parsed
 from retort.config.targets import CODE_GROUPS
 from retort.config.values import Values, is_under
+from retort.pipeline.stages.pairs import DEFAULT_COUNT
+from retort.run.parents import SETTING_OF_ROLE, placeholder_paths
 from retort.studies.document import (
     ByName,
     BySetting,
@@ -132,6 +136,13 @@ class _RowSection(Section):
     replies: OneOrMore[Text] = []  # files of another tool's replies, in place of a model
     each: BySetting[OneOrMore[SettingValue]] = {}  # the row is run for each combination of these values
     search: Omittable[BySetting[_GridValues]] = None  # the grid; its key `by` names the ranking metric
+    model_from: Omittable[Text] = None  # the row whose model of the same seed this row starts from
+    pairs_from: Omittable[Text] = None  # the row whose reranker makes the pairs that this row trains on
+
+    @property
+    def parents(self) -> dict[str, str]:
+        """The names of the row's parents, by the key that names each, which is called its role."""
+        return {role: name for role in SETTING_OF_ROLE if (name := getattr(self, role)) is not None}
 
     @field_validator("search")
     @classmethod
@@ -198,6 +209,7 @@ class StudyRow:
     replies: list[Path]  # another tool's replies, with one file for each seed
     grid: dict[str, list[str]]  # the values to try for each searched setting; empty if there is no search
     ranked_by: str  # the metric that ranks the search's candidates
+    parents: dict[str, str]  # the names of the row's parents, by role: `model_from` or `pairs_from`
 
 
 @dataclass(frozen=True)
@@ -221,6 +233,16 @@ class Study:
     def name(self) -> str:
         return self.path.stem
 
+    @property
+    def generations(self) -> list[list[StudyRow]]:
+        """The rows in groups. The first group has no parents, and each later one has only earlier parents."""
+        sorter, groups = TopologicalSorter({row.name: row.parents.values() for row in self.rows}), []
+        sorter.prepare()
+        while names := sorter.get_ready():
+            groups.append([row for row in self.rows if row.name in names])
+            sorter.done(*names)
+        return groups
+
     @classmethod
     def read(cls, name: str, typed: Overrides) -> "Study":
         """Read a file or a shipped study. `typed` has the command line's settings, for every row."""
@@ -235,6 +257,7 @@ class Study:
         }
         with errors_prefixed(f"{path}: "):
             _check_row_names(file)
+            _check_parents(file)
             rows = [_row(row_name, file, settings, search.by) for row_name in file.rows]
             exhibits = {title: _exhibit(title, file) for title in file.exhibits}
         return cls(
@@ -298,6 +321,24 @@ def _check_row_names(file: _StudyFile) -> None:
             require_choice(f"a row of claim {number}", name, [*file.rows, *BASELINES])
 
 
+def _check_parents(file: _StudyFile) -> None:
+    for name, row in file.rows.items():
+        for role, parent in row.parents.items():
+            require_choice(f"{role} of the row {name}", parent, file.rows)
+            if importing := [other for other in (name, parent) if file.rows[other].replies]:
+                raise UserError(
+                    f"the row {name} cannot have {role}, because {importing[0]} only has another tool's "
+                    "replies."
+                )
+            if (key := SETTING_OF_ROLE[role]) in {*(row.model_extra or {}), *row.each, *(row.search or {})}:
+                raise UserError(f"the row {name} has both {role} and {key}. Remove one of the two.")
+    try:
+        TopologicalSorter({name: row.parents.values() for name, row in file.rows.items()}).prepare()
+    except CycleError as error:
+        cycle = " needs ".join(reversed(error.args[1]))
+        raise UserError(f"model_from and pairs_from must not form a cycle, but {cycle}.") from error
+
+
 def _row(name: str, file: _StudyFile, typed: Overrides, ranked_by: str) -> StudyRow:
     row = file.rows[name]
     row_settings: Overrides = row.model_extra or {}
@@ -305,9 +346,17 @@ def _row(name: str, file: _StudyFile, typed: Overrides, ranked_by: str) -> Study
     grid = dict(row.search or {})
     (ranked_by,) = grid.pop("by", [ranked_by])
     _check_grid(name, row, grid)
-    overridden = {*typed, *row_settings, *grid}
+    from_parents = placeholder_paths(row.parents)
+    if "model_from" in row.parents:
+        from_parents["model.revision"] = "null"
+    overridden = {*typed, *row_settings, *grid, *from_parents}
     each_values = {key: values or ["null"] for key, values in each.items() if key not in overridden}
     settings = file.settings | row_settings
+    if any(other.pairs_from == name for other in file.rows.values()):
+        settings = {"pairs.count": str(DEFAULT_COUNT)} | settings
+    elif "pairs.count" not in row_settings:  # a count for all rows is meant for those whose pairs are used
+        settings.pop("pairs.count", None)
+        typed = {key: value for key, value in typed.items() if key != "pairs.count"}
     for group in CODE_GROUPS:
         label = settings.get(f"{group}.name")
         if settings.get(group) != label and label in _shipped(group):
@@ -322,11 +371,15 @@ def _row(name: str, file: _StudyFile, typed: Overrides, ranked_by: str) -> Study
     variants = [dict(zip(each_values, values, strict=True)) for values in product(*each_values.values())]
     return StudyRow(
         name,
-        {"-".join(map("=".join, variant.items())): settings | variant | typed for variant in variants},
+        {
+            "-".join(map("=".join, variant.items())): settings | variant | typed | from_parents
+            for variant in variants
+        },
         row.system,
         [Path(path).expanduser() for path in row.replies],
         {key: values for key, values in grid.items() if key not in typed},
         ranked_by,
+        row.parents,
     )
 
 
