@@ -5,7 +5,6 @@ usually the backbone. An optimiser step has one or more batches, and each batch 
 pass.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -14,10 +13,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback
 from torch import Tensor
 
-from datamodules.batch import Batch, Padded, Step
+from datamodules.batch import Batch, Padded
 from datamodules.datamodule import BatchSpec, DialogueData
 from datamodules.settings import DataSettings, Views
 from evaluation.predictions import Prediction
@@ -31,7 +30,7 @@ from lightning_modules.callbacks.scores import (
     paired,
 )
 from lightning_modules.inference.generator import ConfiguredGenerator, Generator
-from lightning_modules.inference.seeding import child_seeds, seed_torch, seeded
+from lightning_modules.inference.seeding import child_seeds, seeded
 from lightning_modules.model_spec import ModelSpec
 from lightning_modules.phases import FrozenModules, Phase
 from lightning_modules.saving import load_method
@@ -39,11 +38,12 @@ from lightning_modules.settings import OptimSettings
 from lightning_modules.training.chunked_loss import chunked_losses, smoothed_losses
 from lightning_modules.training.memory import inference_costs, training_chunk_tokens, training_costs
 from lightning_modules.training.optimiser import Schedule, make_optimiser
-from retort_core.errors import DivergenceError, UserError, require_choice
-from retort_core.lightning_internals import attached_trainer, total_batch_index
+from lightning_modules.training.steps import MultiPassModule
+from retort_core.errors import UserError, require_choice
+from retort_core.lightning_internals import attached_trainer
 
 
-class Seq2Seq(LightningModule):
+class Seq2Seq(MultiPassModule):
     """Trains a backbone by maximum likelihood.
 
     A new training method overrides `loss_terms`, and any `configure_` hooks that it needs.
@@ -72,7 +72,6 @@ class Seq2Seq(LightningModule):
         super().__init__()
         self.backbone, self.optim = backbone, optim
         self.spec = ModelSpec(type(self), optim, tokenizer=backbone.tokenizer)
-        self._figures: dict[str, Tensor] = {}  # the values that `observe` has summed in this step
         self._frozen_modules: FrozenModules | None = None
         self._optim_changes: Mapping[str, Any] = {}
 
@@ -201,9 +200,42 @@ class Seq2Seq(LightningModule):
         """
         return -chunked_losses(self.backbone, states, target.tokens, chunk_tokens=self._chunk_tokens(target))
 
-    def _chunk_tokens(self, target: Padded) -> int | None:
-        device, padded_targets = target.ids.device, target.ids.numel()
-        return training_chunk_tokens(device, self.backbone, self, self.memory_factor, padded_targets)
+    def pair_log_probabilities(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Compute the log-probabilities of each pair's two replies, through the chunked loss.
+
+        The backbone reads each context once for both replies, if its architecture allows that.
+
+        Args:
+            batch: Preference pairs, which a method gets with `Views(rejected=True)`.
+
+        Returns:
+            The chosen replies' values and the rejected replies' values, each (rows,). A value is the sum over
+            a reply's tokens, including EOS, without label smoothing.
+        """
+        if batch.rejected is None:
+            raise UserError(
+                f"To get rejected replies, set views = Views(rejected=True) in {type(self).__name__}."
+            )
+        return self._reply_sums(self.backbone.pair_states(batch), batch)
+
+    def _reply_sums(self, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Apply the output layer to `backbone.pair_states(batch)`, and sum each reply's log-probabilities."""
+        assert batch.rejected is not None
+        chosen, rejected = batch.forward.target, batch.rejected.target
+        tokens, chunk_tokens = (
+            torch.cat([chosen.tokens, rejected.tokens]),
+            self._chunk_tokens(chosen, rejected),
+        )
+        per_token = -chunked_losses(self.backbone, states, tokens, chunk_tokens=chunk_tokens)
+        return chosen.row_sums(per_token[: chosen.count]), rejected.row_sums(per_token[chosen.count :])
+
+    def _chunk_tokens(self, *targets: Padded) -> int | None:
+        device, padded_targets = targets[0].ids.device, sum(target.ids.numel() for target in targets)
+        return training_chunk_tokens(device, self.backbone, self, self._total_memory_factor, padded_targets)
+
+    @property
+    def _total_memory_factor(self) -> float:
+        return self.memory_factor * (self.backbone.pair_memory_factor if self.views.rejected else 1)
 
     def example_seeds(self, batch: Batch) -> np.ndarray:
         """Return a seed per example, for random draws that must not depend on the batch or the device.
@@ -216,16 +248,6 @@ class Seq2Seq(LightningModule):
         """
         epoch = self.current_epoch if self.training else 0
         return child_seeds(batch.rows, self.spec.seed, 1 + epoch)
-
-    def observe(self, name: str, share: Tensor) -> None:
-        """Log a value alongside the loss terms.
-
-        Args:
-            name: The value is logged as `train/NAME`.
-            share: This batch's part of the value, a scalar. The parts are summed over all of a step's batches
-                and devices.
-        """
-        self._figures[name] = self._figures.get(name, 0) + share.detach()
 
     def begin_phase(self, name: str) -> None:
         """Make the next fit train one phase.
@@ -241,64 +263,6 @@ class Seq2Seq(LightningModule):
         self._optim_changes = phases[name].optim
 
     # Lightning's hooks.
-
-    def training_step(self, step: Step, _: int) -> dict[str, Any]:
-        trainer = self.trainer
-        # Reseed at every step, so that a resumed run draws the same dropout masks without saved RNG state.
-        seed_torch(self.spec.seed, total_batch_index(trainer), trainer.global_rank, self._phase_number)
-        self._figures = {}
-        # The number of passes in a step depends on its examples' lengths, but Lightning can only accumulate a
-        # fixed number. So the earlier backward passes run here, and Lightning gets the last pass's loss. Only
-        # that backward pass synchronises the gradients. Multiplying by the world size undoes DDP's averaging
-        # over devices.
-        for batch in step.batches[:-1]:
-            loss = self._loss(batch) * trainer.world_size / trainer.accumulate_grad_batches
-            trainer.strategy.backward(loss, None)
-        return {"loss": self._loss(step.batches[-1]) * trainer.world_size, "figures": self._figures}
-
-    def _loss(self, batch: Batch) -> Tensor:
-        terms = self.loss_terms(batch)
-        loss = torch.stack(list(terms.values())).sum()
-        for name, term in {"loss": loss, **terms}.items():
-            self.observe(name, term)
-        return loss
-
-    def optimizer_zero_grad(self, *_: Any, **__: Any) -> None:
-        """Do nothing.
-
-        Lightning calls this after `training_step`, which would erase the earlier passes' gradients.
-        """
-
-    def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
-    ) -> None:
-        optimizer.step(closure=optimizer_closure)
-        # Under DDP, the gradients are views of DDP's buckets. Reallocating them would double their memory.
-        optimizer.zero_grad(set_to_none=self.trainer.world_size == 1)
-
-    def configure_gradient_clipping(
-        self,
-        optimizer: Any,
-        gradient_clip_val: float | None = None,
-        gradient_clip_algorithm: str | None = None,
-    ) -> None:
-        """Clip the gradients. The Trainer's `gradient_clip_val`, if set, overrides that of `self.spec`."""
-        limit = self.spec.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
-        by_value = gradient_clip_algorithm == "value"
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters(), math.inf if by_value else limit or math.inf)
-        if by_value and limit:
-            torch.nn.utils.clip_grad_value_(self.parameters(), limit)
-        loss, gradient_norm = torch.stack([self._figures["loss"], norm]).tolist()
-        self._require_finite("loss", loss)
-        if not self._scales_gradients:  # with float16, an overflow only skips the step
-            self._require_finite("gradient", gradient_norm)
-
-    def _require_finite(self, what: str, value: float) -> None:
-        if not math.isfinite(value):
-            raise DivergenceError(
-                f"The {what} is {value} at step {self.trainer.global_step + 1}. Earlier checkpoints "
-                "are kept. Try a lower optim.lr, or trainer.precision=32-true."
-            )
 
     def validation_step(self, batch: Batch, _: int) -> dict[str, Tensor]:
         if not self._validates_by_loss:
@@ -373,7 +337,8 @@ class Seq2Seq(LightningModule):
         if trainer and trainer.state.fn not in (None, "fit"):
             costs = inference_costs(device, self.configure_generator(), self)
         else:
-            costs = training_costs(device, self.backbone, self, self.memory_factor, self.uses_chunked_loss)
+            factor = self._total_memory_factor
+            costs = training_costs(device, self.backbone, self, factor, self.uses_chunked_loss)
         return BatchSpec(self.views, costs, self._validates_by_loss, device)
 
     @property
@@ -395,7 +360,3 @@ class Seq2Seq(LightningModule):
     def _validates_by_loss(self) -> bool:
         """Whether validation computes only the loss, as it does in every phase but the last."""
         return self.training_phase not in (None, self.configure_phases()[-1].name)
-
-    @property
-    def _scales_gradients(self) -> bool:
-        return getattr(self.trainer.precision_plugin, "scaler", None) is not None

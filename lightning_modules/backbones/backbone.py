@@ -119,6 +119,25 @@ class Backbone(Generator):
             The incremental decoder. The first call of `Steps.read` receives the prefix.
         """
 
+    def pair_states(self, batch: Batch) -> Tensor:
+        """Compute `target_states` for both replies of each preference pair.
+
+        This version reads each context twice. The built-in backbones read it once where they can.
+
+        Args:
+            batch: Pairs, whose replies are the targets of `batch.forward` and `batch.rejected`.
+
+        Returns:
+            (chosen tokens + rejected tokens, width), with the states of all chosen replies first.
+        """
+        assert batch.rejected is not None
+        return torch.cat([self.target_states(batch.forward), self.target_states(batch.rejected)])
+
+    @property
+    def pair_memory_factor(self) -> float:
+        """The most memory that `pair_states` needs, relative to one reply that is as long as both."""
+        return 2
+
     @property
     def best_key_layer(self) -> str:
         """The layer that `knn.key_layer=auto` selects."""

@@ -6,23 +6,27 @@ and the target (the reply).
 
 import inspect
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from datamodules.batch import Direction, Padded, SharedPrefixInput
+from datamodules.batch import Batch, Direction, Padded, SharedPrefixInput
 from datamodules.batching import PassCosts, holders, tight_groups
+from datamodules.settings import Limits
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape, StockBackbone, TokenStates, cache_argument
 from lightning_modules.backbones.checks import agree, stock_logits, trying_out
+from lightning_modules.backbones.joined_pairs import JoinedPairs, attention_span
 from lightning_modules.backbones.roomy_cache import decoding_cache, has_attention, keeps_every_position
 from lightning_modules.inference.decoding import Steps
-from retort_core.devices import to_device
+from retort_core.devices import in_float32, to_device
 from retort_core.errors import UserError
 
 # The names that different configs use for dropout, attention dropout and activation dropout.
@@ -143,6 +147,51 @@ class Causal(StockBackbone):
         ids, target_positions = _packed(direction)
         # Right padding needs no mask, because attention is causal.
         return self.states(ids, torch.ones_like(ids)).flatten(0, 1)[target_positions]
+
+    def pair_states(self, batch: Batch) -> Tensor:
+        assert batch.rejected is not None
+        if batch.pair_width > self._longest_joined_pair:
+            return super().pair_states(batch)
+        return self._joined_states(JoinedPairs.of(batch.forward, batch.rejected, batch.pair_width))
+
+    def _joined_states(self, pairs: JoinedPairs) -> Tensor:
+        mask = pairs.attention_mask(self.model.dtype)
+        output = self._body(
+            input_ids=pairs.ids, attention_mask=mask, position_ids=pairs.positions, use_cache=False
+        )
+        return output.last_hidden_state.flatten(0, 1)[pairs.places]
+
+    @property
+    def pair_memory_factor(self) -> float:
+        limits = self.layout.limits or Limits()
+        always_joins = limits.source + 2 * limits.utterance <= self._longest_joined_pair
+        return 1 if always_joins else super().pair_memory_factor
+
+    @cached_property
+    def _longest_joined_pair(self) -> float:
+        """The most tokens of a context and its two replies that the model can read as one sequence.
+
+        It is 0 for a model that would ignore the position ids or the mask of `JoinedPairs`, as models with
+        ALiBi, recurrence or convolutions do. It is also 0 for a subclass that changes the states.
+        """
+        is_stock = type(self).states is Causal.states and type(self).target_states is Causal.target_states
+        if is_stock and "position_ids" in self._arguments:
+            # A model may also refuse the mask, with an error of any kind.
+            with suppress(UserError), trying_out(self.model, ""), in_float32(self.model.device):
+                if self._joined_states_agree():
+                    return attention_span(self.model.config)
+        return 0
+
+    def _joined_states_agree(self) -> bool:
+        """Check that a joined pair gets the same states as two separate sequences."""
+        ids = np.random.default_rng(0).integers(min(len(self.tokenizer), 1000), size=12)
+        source, prefix, *replies = (Padded.of([part], 0) for part in np.split(ids, [2, 3, 9]))
+        chosen, rejected = move_data_to_device(
+            [Direction(source, source.mask, prefix.ids, reply, 1) for reply in replies], self.model.device
+        )
+        expected = torch.cat([self.target_states(chosen), self.target_states(rejected)])
+        joined = self._joined_states(JoinedPairs.of(chosen, rejected, len(ids) - len(replies)))
+        return bool((joined - expected).abs().max() <= 1e-4 * expected.abs().max())
 
     def token_states(self, direction: Direction, key_layer: str) -> TokenStates:
         with self.recording_keys(key_layer) as recorded:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache
 
-from datamodules.batch import Direction, Padded
+from datamodules.batch import Batch, Direction, Padded
 from datamodules.batching import PassCosts
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape, StockBackbone, TokenStates, cache_argument
@@ -215,6 +215,23 @@ class EncoderDecoder(StockBackbone):
             (target tokens, width).
         """
         return direction.target.real(self.teacher_forced(direction, self.encode(direction.source)))
+
+    def pair_states(self, batch: Batch) -> Tensor:
+        assert batch.rejected is not None
+        if not self._encodes_pairs_once:
+            return super().pair_states(batch)
+        memory, directions = self.encode(batch.forward.source), (batch.forward, batch.rejected)
+        return torch.cat([side.target.real(self.teacher_forced(side, memory)) for side in directions])
+
+    @property
+    def _encodes_pairs_once(self) -> bool:
+        """False if a subclass overrides `target_states`, which one shared call of `encode` would bypass."""
+        return type(self).target_states is EncoderDecoder.target_states
+
+    @property
+    def pair_memory_factor(self) -> float:
+        # The two replies are padded separately, which at worst doubles the targets' half of the memory.
+        return 1.5 if self._encodes_pairs_once else super().pair_memory_factor
 
     def logits(self, states: Tensor) -> Tensor:
         """Apply the output layer, with any scaling and bias that the architecture has.
