@@ -10,6 +10,7 @@ from typing import Any
 
 from datamodules.settings import HELD_OUT_SUBSETS, DataSettings
 from lightning_modules.settings import (
+    LIKELIHOOD_MONITORS,
     DecodeSettings,
     LoraSettings,
     ModelSettings,
@@ -110,7 +111,7 @@ class TrainerSettings:
                 "null in a fast_dev_run, which saves no files",
             )
         require_choice("trainer.monitor_subset", self.monitor_subset, HELD_OUT_SUBSETS)
-        has_replies = self.monitor == "perplexity" or self.val_replies > 0
+        has_replies = self.monitor in LIKELIHOOD_MONITORS or self.val_replies > 0
         require(has_replies, "trainer.val_replies", 0, f"above 0 to monitor {self.monitor}")
 
     def steps(self, per_epoch: int) -> int:

@@ -128,6 +128,8 @@ def load_method(path: Path, method_class: type, strict: bool = True) -> Any:
         else " The checkpoint contains the generator alone. Load it with Seq2Seq."
     )
     load_weights(method, weights, f"{path} does not fit {method_class.__name__}.{advice}", strict)
+    if "global_step" in checkpoint:  # a Trainer saved it, so the method's `on_save_checkpoint` has run
+        method.on_load_checkpoint(checkpoint)
     return method
 
 

@@ -7,6 +7,10 @@ from datamodules.settings import Limits
 from retort_core.errors import UserError, require, require_choice
 
 OPTIM_ALGORITHMS = ("adamw", "muon")
+# The values of `trainer.monitor` that are computed on preference pairs, and whether higher is better.
+PAIR_MONITORS = {"preference_loss": False, "preference_accuracy": True}
+# The values of `trainer.monitor` that score given replies, and so need no decoding.
+LIKELIHOOD_MONITORS = ("perplexity", *PAIR_MONITORS)
 
 
 @dataclass

@@ -24,6 +24,7 @@ from lightning_modules.backbones.starting_point import (
 )
 from lightning_modules.inference.exemplar_pool import ExemplarPool
 from lightning_modules.model_spec import ModelSpec
+from lightning_modules.preference import PreferenceMethod
 from lightning_modules.saving import load_weights, needs_method
 from lightning_modules.seq2seq import Seq2Seq
 from retort.config.composition import compose_config
@@ -67,10 +68,19 @@ def check_settings(values: Values) -> None:
     pretrained, checkpoint = config.model.pretrained, ancestor_checkpoint(config.model)
     if pretrained and not method.takes_pretrained and not (checkpoint and needs_method(checkpoint)):
         raise UserError(f"{method.__name__} builds its own network, so it cannot start from {pretrained}.")
+    if issubclass(method, PreferenceMethod) and pretrained is None:
+        raise UserError(
+            f"{method.__name__} needs a trained model. Set model.pretrained to a run, an export or a Hub id."
+        )
     if config.lora.enabled and pretrained is None:
         raise UserError("LoRA adapts a pretrained model. Set model.pretrained, or lora=none.")
     if config.exemplars.train and config.exemplars._target_ is None:
         raise UserError("exemplars.train=true needs exemplars to train with. Add exemplars=similar.")
+    if config.exemplars.train and config.data.preferences:
+        raise UserError(
+            "exemplars.train=true cannot be used with data.preferences, because a pair could retrieve its "
+            "own context and response as an exemplar."
+        )
     method.check_settings(shape, data_before_reading(config, shape), target.options)
     check_against_model(config, shape)
 

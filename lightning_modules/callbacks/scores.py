@@ -94,7 +94,7 @@ def _with_judge_overlap(metric: Metric, data: DialogueData) -> Metric:
     return audited
 
 
-def _log(module: LightningModule, figures: Mapping[str, float]) -> None:
+def log_figures(module: LightningModule, figures: Mapping[str, float]) -> None:
     """Log values that are equal on all processes. During fit, the logger's step is `global_step`."""
     step = {"step": float(module.global_step)} if module.trainer.state.fn == "fit" else {}
     module.log_dict({**figures, **step}, batch_size=1, sync_dist=True, reduce_fx="max")
@@ -130,7 +130,7 @@ class ValidationScores(Callback):
             if tokens[rows].sum():
                 mean = nll[rows].sum() / tokens[rows].sum()
                 scores[validation_key("perplexity", subset)] = math.exp(min(mean, _MAX_LOG_PERPLEXITY))
-        _log(pl_module, dict(sorted(scores.items())))
+        log_figures(pl_module, dict(sorted(scores.items())))
 
     def _reply_scores(self, trainer: Trainer, data: DialogueData) -> dict[str, float]:
         samples = data.validation_samples(data.evaluation_settings.validation_replies)
@@ -182,7 +182,7 @@ class ValidationLoss(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loss, tokens = np.sum(ranks.gather(self.sums), axis=0)
-        _log(pl_module, {self.key: loss / tokens})
+        log_figures(pl_module, {self.key: loss / tokens})
 
 
 class TestScores(Callback):
@@ -224,4 +224,4 @@ class TestScores(Callback):
             for subset, scores in subsets.items()
             for name, value in scores.items()
         }
-        _log(pl_module, logged)
+        log_figures(pl_module, logged)

@@ -39,6 +39,7 @@ _CORPORA = {
     ),
 }
 _CUSTOM_CORPUS = _Corpus("a custom corpus, whose terms apply", "unknown", "custom")
+_DPO = "lightning_modules.methods.dpo.Dpo"
 _SHOWN_METRICS = ("bleu2", "bleu4", "dist2", "f1_word", "sacrebleu")
 
 
@@ -69,6 +70,8 @@ def model_card(
         config=config,
         base=Path(pretrained).name if pretrained and Path(pretrained).is_absolute() else pretrained,
         corpus=corpus.description,
+        has_reference_model=run.record.get("has_reference_model"),
+        dpo=run.values["model"] if config.model._target_ == _DPO else None,
         knn=knn,
         training_text_notice=TRAINING_TEXT_NOTICE,
         has_additions=has_additions,
@@ -102,6 +105,7 @@ def _hub_metadata(config: Config, corpus: _Corpus, knn: bool, has_additions: boo
     pretrained = config.model.pretrained
     # A base model, or dialogues from `retort add`, may have stricter terms. The card must not say MIT then.
     has_further_terms = bool(pretrained) or has_additions
+    tags = {"dialogue": True, "retort": True, "dpo": config.model._target_ == _DPO, "knn-chat": knn}
     return ModelCardData(
         library_name="transformers",
         pipeline_tag="text-generation",
@@ -109,5 +113,5 @@ def _hub_metadata(config: Config, corpus: _Corpus, knn: bool, has_additions: boo
         base_model=pretrained if pretrained and not Path(pretrained).is_absolute() else None,
         datasets=[corpus.dataset],
         language=list(config.data.languages),
-        tags=["dialogue", "retort", "knn-chat"] if knn else ["dialogue", "retort"],
+        tags=[tag for tag, applies in tags.items() if applies],
     )

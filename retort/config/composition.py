@@ -18,7 +18,7 @@ from conf.schema import DEVICE_KEYS, Config, ConversationSettings
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
-from lightning_modules.settings import OPTIM_ALGORITHMS
+from lightning_modules.settings import LIKELIHOOD_MONITORS, OPTIM_ALGORITHMS
 from retort.config import targets
 from retort.config.overrides import Overrides, option_type, parsed, unquoted
 from retort.config.paths import make_paths_absolute, path_settings
@@ -128,9 +128,8 @@ def compose_config(
     )
     if saved is None or "trainer.monitor" in overrides:
         monitorable = [name for name, metric in METRICS.items() if metric.higher_is_better is not None]
-        require_choice(
-            "trainer.monitor", values["trainer"]["monitor"], ["perplexity", *monitorable, *values["metrics"]]
-        )
+        monitors = [*LIKELIHOOD_MONITORS, *monitorable, *values["metrics"]]
+        require_choice("trainer.monitor", values["trainer"]["monitor"], monitors)
     return values
 
 

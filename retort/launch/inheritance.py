@@ -15,6 +15,7 @@ from retort.run.origin import describe_data
 _MODEL_RECORD_KEYS = (
     "own_generator",
     "model_commit",
+    "has_reference_model",
     "precision",
     "training",
     "validation",

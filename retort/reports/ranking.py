@@ -15,6 +15,7 @@ from rich.console import Console
 
 from evaluation.metric import Metric
 from evaluation.scores.perplexity import incomparable_likelihoods
+from lightning_modules.settings import PAIR_MONITORS
 from retort.reports.display import plain, score_text
 from retort.reports.findings import RELEVANCE
 from retort.reports.formats import TerminalTable
@@ -160,6 +161,10 @@ def _ranking_metrics(first: Results, groups: Sequence[Sequence[RankedSettings]])
     if monitor in incomparable:  # the models have different tokenizers
         monitor = "bits_per_byte"
     described = first.records["model"].described({})
+    if monitor in PAIR_MONITORS:  # a preference loss depends on settings such as model.beta, unlike accuracy
+        monitor, accuracy = "preference_accuracy", Metric()
+        accuracy.title = "Preference accuracy"
+        described = {monitor: accuracy, **described}
     return {
         name: described[name]
         for name in (monitor, RELEVANCE)

@@ -6,6 +6,7 @@ from retort.config.targets import make_metrics
 from retort.launch.locking import claimed
 from retort.pipeline.devices import place_on
 from retort.pipeline.runner import Runner
+from retort.pipeline.stages.fit import REFERENCE_STAGE
 from retort.pipeline.stages.plan import plan
 from retort.pipeline.systems.plan import planned_systems
 from retort.run.opening import open_run
@@ -17,5 +18,7 @@ def fit_here(run_dir, *settings, config_dir=None):
         run = open_run(folder.path)
         place_on(run, torch.device("cpu"))
         stages = plan(run, planned_systems(run), make_metrics(run.values))
-        Runner(run, [stage for stage in stages if stage.name in ("prepare", "fit")]).execute()
+        Runner(
+            run, [stage for stage in stages if stage.name in ("prepare", REFERENCE_STAGE, "fit")]
+        ).execute()
     return folder

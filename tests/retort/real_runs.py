@@ -81,9 +81,9 @@ def code_blocks(page):
 
 
 @contextmanager
-def manuals_ideas(folder):
-    """The files of docs/extending.md, whose modules are forgotten afterwards."""
-    page, path = (ROOT / "docs" / "extending.md").read_text(), list(sys.path)
+def manuals_ideas(folder, page_name="extending.md"):
+    """The files of a page in docs/, whose modules are forgotten afterwards."""
+    page, path = (ROOT / "docs" / page_name).read_text(), list(sys.path)
     for name, text in re.findall(r"```\w+\n# (ideas/\S+)\n(.*?)```", page, re.DOTALL):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from lightning_modules.settings import LIKELIHOOD_MONITORS
 from lightning_modules.training import ranks
 from retort.config.sources import source_files
 from retort.config.targets import imported, input_files, target_name
@@ -16,6 +17,9 @@ from retort.run.stage import Stage
 from retort_core.errors import DivergenceError, UserError
 from retort_core.files import content_hash, file_hash, text_hash
 from retort_core.plugins import is_built_in
+
+# The stage that scores preference pairs with the untrained model, and the file in which it stores the scores.
+REFERENCE_STAGE, REFERENCE_FILE = "reference model", "log_probabilities.pt"
 
 
 class Fit(Stage):
@@ -37,7 +41,7 @@ class Fit(Stage):
         reads.append("exemplars.train")
         # Decoding and metrics can affect the weights if they select the checkpoint, or through user code.
         runs_user_code = not is_built_in(target_name(values, "model")) or values["callbacks"]
-        if runs_user_code or values["trainer"]["monitor"] != "perplexity":
+        if runs_user_code or values["trainer"]["monitor"] not in LIKELIHOOD_MONITORS:
             return [*reads, "decode", "metrics"]
         return [*reads, "decode.max_tokens"]  # validation replies then affect only the learning curves
 

@@ -6,7 +6,7 @@ from typing import Any
 from evaluation.metric import Metric
 from retort.config.targets import Target, input_files, sections
 from retort.pipeline.stages.converse import conversation_stages
-from retort.pipeline.stages.fit import Fit
+from retort.pipeline.stages.fit import REFERENCE_STAGE, Fit
 from retort.pipeline.stages.measure import measure_stages
 from retort.pipeline.stages.openings import Openings
 from retort.pipeline.stages.perplexity import ScoreReferences
@@ -27,7 +27,9 @@ def plan(
     if run.has_conversations:
         stages.append(Openings())
     if Fit.name in systems["model"].needs:
-        stages.append(Fit(run.values, trackers))
+        from retort.pipeline.stages.preferences import around_fit  # imports torch
+
+        stages += around_fit(run, Fit(run.values, trackers))
     # The plain model comes first in `systems`, so it is tested before any kNN datastore is built.
     for system in systems.values():
         stages += [*stages_of(system), Test(system)]
@@ -38,7 +40,9 @@ def plan(
         stages += conversation_stages(run, systems.values())
     stages += [_named_stage(run, section) for section in sections(run.values, ["stages"])]
     stages += measure_stages(run, systems, metrics)
-    return [*stages, Score(systems, stages), Report(metrics)]
+    # Only fit reads the reference model's stage, which a finished run therefore neither plans nor needs.
+    scored = [stage for stage in stages if stage.name != REFERENCE_STAGE]
+    return [*stages, Score(systems, scored), Report(metrics)]
 
 
 def _named_stage(run: Run, section: str) -> Stage:

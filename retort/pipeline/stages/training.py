@@ -20,17 +20,21 @@ from lightning.pytorch.loggers import Logger
 from datamodules.batch import Batch
 from lightning_modules.backbones.compiling import EagerValidation, compile_layers
 from lightning_modules.callbacks.checkpoints import Checkpoints, Monitor, saved_progress
+from lightning_modules.callbacks.preferences import ValidationPairs
 from lightning_modules.callbacks.scores import can_monitor, validation_key
 from lightning_modules.phases import Phase
+from lightning_modules.preference import PreferenceMethod
 from lightning_modules.saving import generator_checkpoint, needs_method, plain_checkpoint
 from lightning_modules.seq2seq import Seq2Seq
+from lightning_modules.settings import PAIR_MONITORS
 from lightning_modules.training import ranks
 from lightning_modules.training.checkpoint_files import read_checkpoint, write_checkpoint
-from retort.config.targets import make_callbacks, make_metrics
+from retort.config.targets import imported, make_callbacks, make_metrics
 from retort.config.values import Values, merged
 from retort.experiment import check_settings, make_data, make_method
 from retort.messages import as_notice
 from retort.pipeline.devices import advising_on_memory
+from retort.pipeline.stages.fit import REFERENCE_FILE, REFERENCE_STAGE
 from retort.pipeline.stages.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.pipeline.trainers import make_trainer
 from retort.run.run import Run
@@ -49,7 +53,10 @@ def check_training(values: Values) -> None:
     check_settings(values)
     make_callbacks(values, Callback)
     name = values["trainer"]["monitor"]
-    if name != "perplexity":
+    if name in PAIR_MONITORS:
+        if not issubclass(imported(values, "model"), PreferenceMethod):
+            raise UserError(f"trainer.monitor={name} needs a preference method, such as model=dpo.")
+    elif name != "perplexity":
         metric = make_metrics(values)[name]
         if metric.higher_is_better is None:
             raise UserError(
@@ -124,13 +131,13 @@ class Training:
             self.data.tokenizer_for(self.run.corpus).save(self.folder.tokenizer)
 
     def _note_few_validation_examples(self) -> None:
-        run = self.run
+        run, items = self.run, "pairs" if self.settings.monitor in PAIR_MONITORS else "examples"
         note = (
-            f"Too few validation examples are {self.settings.monitor_subset} to choose a checkpoint by, "
+            f"Too few validation {items} are {self.settings.monitor_subset} to choose a checkpoint by, "
             "so fit runs to its end and the last one is kept."
         )
         notes = run.record["data"]["notes"]
-        if not self.data.validation_chooses and self.settings.max_steps != 0 and note not in notes:
+        if not self._monitor().selects_best and self.settings.max_steps != 0 and note not in notes:
             log.info("%s", note, extra=as_notice())
             run.update(data=run.record["data"] | {"notes": [*notes, note]})
 
@@ -143,6 +150,9 @@ class Training:
             ranks.on_first(lambda: self._save_generator(0))
             ranks.on_first(lambda: self._record_custom_generator(trained=False))
             return
+        if isinstance(self.method, PreferenceMethod):
+            self.method.reference = read_checkpoint(self.folder.output(REFERENCE_STAGE) / REFERENCE_FILE)
+            ranks.on_first(lambda: self.run.update(has_reference_model=True))
         saved = ranks.on_first(self._resume_point)
         first_phase, step, finished = saved or (0, None, False)
         for number, phase in list(enumerate(self.phases))[first_phase:]:
@@ -279,6 +289,13 @@ class Training:
     def _monitor(self) -> Monitor:
         """Return the metric that selects the best checkpoint of the last phase."""
         name = self.settings.monitor
+        if name in PAIR_MONITORS:
+            pairs, patience = ValidationPairs.of(self.data), self.settings.patience
+            if len(pairs.rows):
+                key = validation_key(name, pairs.subset)
+                return Monitor(name, key, PAIR_MONITORS[name], patience, pairs.can_choose)
+            # Preference training may rightly raise the perplexity, so that must not select the checkpoint.
+            return Monitor("perplexity", validation_key("perplexity"), False, patience, selects_best=False)
         higher_is_better = name != "perplexity" and bool(self.method.spec.metrics[name].higher_is_better)
         key = validation_key(name, self.data.validation_subset)
         return Monitor(name, key, higher_is_better, self.settings.patience, self.data.validation_chooses)
