@@ -237,5 +237,3 @@ class Config:
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 4294967295")
-        can_make_pairs = self.pairs.count is None or self.rerank._target_ is not None
-        require(can_make_pairs, "rerank", "none", "a reranker such as mbr, to make pairs (pairs.count)")

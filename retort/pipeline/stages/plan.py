@@ -9,6 +9,7 @@ from retort.pipeline.stages.converse import conversation_stages
 from retort.pipeline.stages.fit import REFERENCE_STAGE, Fit
 from retort.pipeline.stages.measure import measure_stages
 from retort.pipeline.stages.openings import Openings
+from retort.pipeline.stages.pairs import Pairs, reranked_model
 from retort.pipeline.stages.perplexity import ScoreReferences
 from retort.pipeline.stages.prepare import Prepare
 from retort.pipeline.stages.report import Report
@@ -38,6 +39,8 @@ def plan(
     stages += [stage for system in systems.values() for stage in system.later_stages()]
     if run.has_conversations:
         stages += conversation_stages(run, systems.values())
+    if run.config.pairs.count:
+        stages.append(Pairs(systems[reranked_model(run, advice="Add rerank=mbr, or set pairs.count=null.")]))
     stages += [_named_stage(run, section) for section in sections(run.values, ["stages"])]
     stages += measure_stages(run, systems, metrics)
     # Only fit reads the reference model's stage, which a finished run therefore neither plans nor needs.

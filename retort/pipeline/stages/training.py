@@ -18,6 +18,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveragi
 from lightning.pytorch.loggers import Logger
 
 from datamodules.batch import Batch
+from evaluation.conversations.metric import ConversationMetric
 from lightning_modules.backbones.compiling import EagerValidation, compile_layers
 from lightning_modules.callbacks.checkpoints import Checkpoints, Monitor, saved_progress
 from lightning_modules.callbacks.preferences import ValidationPairs
@@ -63,6 +64,8 @@ def check_training(values: Values) -> None:
                 f"trainer.monitor={name} has no direction: its higher_is_better is None. "
                 "Choose another metric."
             )
+        if isinstance(metric, ConversationMetric) and not metric.scores_replies():
+            raise UserError(f"trainer.monitor={name} scores only conversations. Choose another metric.")
         if metric.costly:
             raise UserError(
                 f"trainer.monitor={name} is a costly metric, which validation skips. Choose another metric."
