@@ -38,7 +38,7 @@ def with_preferences(corpus: Corpus, settings: DataSettings) -> Corpus:
     splits = {
         name: [_for_task(pair, task) for pair in pairs.splits[split]] for split, name in PAIR_SPLITS.items()
     }
-    note = "The model was trained on the pairs of data.preferences, in place of the training split."
+    note = "The model trains on the pairs of data.preferences, in place of the training split."
     return replace(corpus, splits=corpus.splits | splits, notes=[*corpus.notes, note, *pairs.notes])
 
 

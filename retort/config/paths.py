@@ -10,7 +10,13 @@ from retort.config import targets
 from retort.config.overrides import option_type
 from retort.config.values import Values, flatten, set_value
 
-_PATH_SETTINGS = ("data.root", "data.references", "conversations.openings", "conversations.partner.run")
+_PATH_SETTINGS = (
+    "data.root",
+    "data.references",
+    "data.preferences",
+    "conversations.openings",
+    "conversations.partner.run",
+)
 # The path option of each built-in class, listed here because importing the classes is slow. A user's class
 # declares a path option by annotating it as a Path.
 _PATH_OPTIONS = {

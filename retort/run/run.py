@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from conf.schema import Config
 from datamodules.audit.audited import AuditedCorpus
+from datamodules.audit.pairs import extra_training_dialogues
 from datamodules.dialogue import Dialogue
 from datamodules.examples import DividedCorpus, Examples, TrainingLabels
 from datamodules.queries import Query, queries_of
@@ -244,7 +245,8 @@ class Run:
         if self.values["trainer"]["max_steps"] == 0 and not self.corpus.inherits_train:
             return earlier  # neither this run nor an ancestor trained on the training split
         # Dialogues from `retort add` went only into the kNN datastore, so the weights never saw them.
-        return [*earlier, *(dialogue for dialogue in self.corpus.splits["train"] if not dialogue.added)]
+        train = (dialogue for dialogue in self.corpus.splits["train"] if not dialogue.added)
+        return [*earlier, *train, *extra_training_dialogues(self.corpus.splits)]
 
     @property
     def split_hashes(self) -> dict[str, str]:

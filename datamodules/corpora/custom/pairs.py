@@ -11,7 +11,15 @@ from typing import Any
 from datamodules.corpora.custom.layouts import Layout
 from datamodules.corpora.custom.message_fields import MessageReader
 from datamodules.corpora.custom.messages import Conversation, Message
-from datamodules.corpora.custom.values import BadRecord, Fields, list_in, shown, structure_in, text_of
+from datamodules.corpora.custom.values import (
+    BadRecord,
+    Fields,
+    has_words,
+    list_in,
+    shown,
+    structure_in,
+    text_of,
+)
 from datamodules.corpora.eou import without_separators
 from datamodules.dialogue import LABELS
 
@@ -70,8 +78,12 @@ def _preference_messages(reader: MessageReader, line: int, value: Any) -> list[M
 def _implicit_prompt(reader: MessageReader, record: Fields, layout: Layout) -> str:
     """Return the words that start both replies of a record without a prompt, as in TRL's implicit format."""
     texts = [record[layout.chosen], record.get(layout.rejected)]
-    has_grounding = record.get(layout.persona) or record.get(layout.grounding)
-    if has_grounding or not all(isinstance(text, str) and reader.turns_in(text) is None for text in texts):
+    if layout.context or not all(isinstance(text, str) and reader.turns_in(text) is None for text in texts):
+        return ""
+    # Any other text may be the real prompt, in a field whose name Retort does not know.
+    if any(
+        has_words(record[name]) for name in record.keys() - {layout.chosen, layout.rejected, *layout.group}
+    ):
         return ""
     shared = os.path.commonprefix(texts)  # noqa: RUF071 (these are texts, not paths)
     # The last word may be only partly shared. Text without spaces, such as Chinese, is cut at any character.

@@ -8,6 +8,7 @@ import pytest
 from datamodules.corpora import custom
 from datamodules.dialogue import ACTS, TOPICS, ReadRequest
 from evaluation.ratings.live_folder import GradedConversation, Pick
+from retort_core.errors import UserError
 
 PAST, GOOD, BAD = ["Tea?", "Green, please.", "Sugar?"], "No, thank you.", "No idea."
 
@@ -96,6 +97,12 @@ def test_a_reply_to_another_context_is_no_pair(read, warned, past, rejected):
     assert pairs_in(dialogues) == [(past, GOOD, None)]
     (warning,) = warned()
     assert "line 1" in warning and "rejected replies were left out" in warning
+
+
+@pytest.mark.parametrize("prompt", [{"prompt": ""}, {"topic_sentence": "Tea?"}])
+def test_a_shared_first_word_is_no_prompt_if_the_record_may_have_another(read, prompt):
+    with pytest.raises(UserError, match="holds no dialogues"):
+        read("a.jsonl", jsonl([prompt | {"chosen": GOOD.replace(",", ""), "rejected": BAD}]))
 
 
 def test_a_pair_keeps_the_labels_of_its_response(read):
