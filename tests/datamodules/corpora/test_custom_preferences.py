@@ -1,7 +1,9 @@
 """Rejected replies in the usual preference formats, and the splits of preference files."""
 
 import json
+import re
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
@@ -103,6 +105,14 @@ def test_a_reply_to_another_context_is_no_pair(read, warned, past, rejected):
 def test_a_shared_first_word_is_no_prompt_if_the_record_may_have_another(read, prompt):
     with pytest.raises(UserError, match="holds no dialogues"):
         read("a.jsonl", jsonl([prompt | {"chosen": GOOD.replace(",", ""), "rejected": BAD}]))
+
+
+def test_the_manuals_recipe_reads_openais_format(read):
+    page = (Path(__file__).parents[3] / "docs" / "your-data.md").read_text()
+    (select,) = re.findall(r"OpenAI's preference pairs \| `'data.select=(.*)'`", page)
+    replies = {"preferred_output": chat("", GOOD)[1:], "non_preferred_output": chat("", BAD)[1:]}
+    record = {"input": {"messages": chat(*PAST), "tools": []}} | replies
+    assert pairs_in(read("a.jsonl", jsonl([record]), select=select)) == [(PAST, GOOD, BAD)]
 
 
 def test_a_pair_keeps_the_labels_of_its_response(read):
