@@ -9,8 +9,8 @@ import gzip
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ from datamodules.audit.paraphrases import (
     find_paraphrases,
     without_paraphrases,
 )
+from datamodules.audit.storage import stored_dialogue, stored_lines
 from datamodules.audit.terms import audit_language, only_in_language
 from datamodules.dialogue import PAIR_SPLITS, SPLITS, Corpus, Dialogue, References
 from datamodules.settings import DataSettings
@@ -39,8 +40,6 @@ from retort_core.files import atomic_path, text_hash
 
 HELD_OUT = ("valid", "test")
 AUDIT_REVISION = 3  # raise this when the audit would flag different dialogues, to invalidate stored flags
-# This key marks a stored dialogue whose first text is its grounding, such as a persona or a document.
-_GROUNDING_FIRST = "has_persona"
 # A corpus with this note has no novel dialogues, and runs that start from its model inherit the note. Do not
 # reword it: Retort looks for this exact text in stored runs.
 LOST_DATA_NOTE = "An ancestor run was trained on other data, which is gone, so no dialogue is called novel."
@@ -297,7 +296,7 @@ class AuditedCorpus:
         hashes = {}
         for split, dialogues in (self.splits | ({"earlier": self.earlier} if self.earlier else {})).items():
             digest = hashlib.sha256()
-            for line in _lines(dialogues, left_out=("roles", "group", "rejected")):
+            for line in stored_lines(dialogues, left_out=("roles", "group", "rejected")):
                 digest.update(line)
             hashes[split] = digest.hexdigest()
         return hashes
@@ -320,7 +319,7 @@ class AuditedCorpus:
         with atomic_path(path) as temporary, gzip.open(temporary, "wb", compresslevel=1) as stream:
             stream.write(json.dumps(header).encode() + b"\n")
             for dialogues in (*self.splits.values(), self.earlier or []):
-                stream.writelines(_lines(dialogues))
+                stream.writelines(stored_lines(dialogues))
 
     @classmethod
     def load(cls, path: Path) -> "AuditedCorpus":
@@ -328,10 +327,10 @@ class AuditedCorpus:
             with gzip.open(path) as stream:
                 header = json.loads(stream.readline())
                 splits = {
-                    split: [_dialogue(stream.readline()) for _ in range(size)]
+                    split: [stored_dialogue(stream.readline()) for _ in range(size)]
                     for split, size in header["dialogues"].items()
                 }
-                earlier = [_dialogue(stream.readline()) for _ in range(header.get("earlier", 0))]
+                earlier = [stored_dialogue(stream.readline()) for _ in range(header.get("earlier", 0))]
                 stream.read()  # gzip compares its checksum at the end
         except (OSError, EOFError, ValueError, RecursionError, zlib.error) as error:
             raise UserError(f"{path} is missing or damaged: {error}.") from error
@@ -392,46 +391,3 @@ def _without_overlap(
 
 def _text_key(dialogue: Dialogue) -> tuple[tuple[str, tuple[str, ...]], ...]:
     return tuple((language, tuple(text)) for language, text in sorted(dialogue.utterances.items()))
-
-
-def _lines(dialogues: Sequence[Dialogue], left_out: Sequence[str] = ()) -> Iterator[bytes]:
-    names = [attribute.name for attribute in fields(Dialogue) if attribute.name not in left_out]
-    for dialogue in dialogues:
-        values = {name: value for name in names if (value := getattr(dialogue, name)) is not None}
-        if dialogue.grounded:
-            values = _with_grounding_first(dialogue, values)
-        yield json.dumps(values, ensure_ascii=False, sort_keys=True).encode() + b"\n"
-
-
-def _with_grounding_first(dialogue: Dialogue, values: dict[str, Any]) -> dict[str, Any]:
-    """Return the fields to store, with the grounding as the first text.
-
-    Example ids also count the grounding as text 0. Changing this format would change the corpus hashes.
-    """
-    line = {name: value for name, value in values.items() if name != "grounding"}
-    line[_GROUNDING_FIRST] = True
-    line["utterances"] = {language: dialogue.texts(language) for language in dialogue.utterances}
-    for name, first in (("acts", 0), ("emotions", 0), ("roles", "system")):
-        if name in line:
-            line[name] = (first, *line[name])
-    if "response_turns" in line:
-        line["response_turns"] = [turn + 1 for turn in line["response_turns"]]
-    return line
-
-
-def _dialogue(line: bytes) -> Dialogue:
-    values = json.loads(line)
-    utterances = {language: tuple(text) for language, text in values.pop("utterances").items()}
-    for name, value in values.items():
-        if isinstance(value, list):
-            values[name] = tuple(value)
-    if not values.pop(_GROUNDING_FIRST, False):
-        return Dialogue(utterances, **values)
-    groundings = {language: texts[0] for language, texts in utterances.items()}
-    distinct = set(groundings.values())
-    values["grounding"] = distinct.pop() if len(distinct) == 1 else groundings
-    for name in values.keys() & {"acts", "emotions", "roles"}:
-        values[name] = values[name][1:]
-    if "response_turns" in values:
-        values["response_turns"] = tuple(turn - 1 for turn in values["response_turns"] if turn)
-    return Dialogue({language: texts[1:] for language, texts in utterances.items()}, **values)

@@ -103,7 +103,8 @@ def complete_splits(
 
 def grouped_by_prompt(dialogues: list[Dialogue]) -> list[Dialogue]:
     """Make a group of the preference pairs that share a prompt. Pairs in a larger group stay in that one."""
-    prompts = list(map(prompt_of, dialogues))
+    if not any(prompts := list(map(prompt_of, dialogues))):
+        return dialogues
     prompt_counts, group_sizes = (
         Counter(filter(None, prompts)),
         Counter(dialogue.group for dialogue in dialogues),
