@@ -31,8 +31,8 @@ def export(
     runs: Annotated[
         list[Path],
         typer.Argument(
-            help=f"Run folders. With --criteria {DIALOGUE_LEVEL}, give a folder of chat transcripts "
-            "for each system, or the folder that retort serve --rate wrote.",
+            help=f"Run folders. --criteria {DIALOGUE_LEVEL} rates their whole conversations. In place of "
+            "runs, it also takes a folder of transcripts per system, or the folder of retort serve --rate.",
             metavar="RUN...",
         ),
     ],
@@ -49,7 +49,8 @@ def export(
     system: Annotated[
         list[str] | None,
         typer.Option(
-            help="A system to rate. Can be repeated. Default: the trained systems and the reference."
+            help="A system to rate. Can be repeated. Default: the trained systems and, for single replies, "
+            "the reference."
         ),
     ] = None,
     task: Annotated[
@@ -68,21 +69,24 @@ def export(
     """
     from datamodules.settings import Task
     from evaluation.scores.subsets import SUBSETS
-    from retort.reports.rating_candidates import sample_conversations, sample_replies
+    from retort.reports.rating_candidates import sample_chats, sample_replies, sample_run_conversations
     from retort.reports.runs import open_results
+    from retort.run.folder import RunFolder
 
     require_choice("--criteria", criteria, CRITERIA)
     require_choice("--subset", subset, SUBSETS)
     require(samples > 0, "--samples", samples, "1 or more")
     require(raters > 0, "--raters", raters, "1 or more")
-    if criteria == DIALOGUE_LEVEL:
-        candidates = sample_conversations([path.expanduser() for path in runs], samples, seed)
+    if criteria != DIALOGUE_LEVEL:
+        candidates = sample_replies(open_results(runs), system or [], task or [], subset, samples, seed)
+    elif all(RunFolder(path.expanduser()).record.is_file() for path in runs):
+        candidates = sample_run_conversations(open_results(runs), system or [], task or [], samples, seed)
+    else:
+        candidates = sample_chats([path.expanduser() for path in runs], samples, seed)
         if task:
             require(len(task) == 1, "--task", ", ".join(task), "the one task of all the conversations")
             title = f"{CONVERSATIONS} {Task.parse(task[0])}"
             candidates = [replace(candidate, task=title) for candidate in candidates]
-    else:
-        candidates = sample_replies(open_results(runs), system or [], task or [], subset, samples, seed)
     rows = write_sheets(out.expanduser(), candidates, criteria, raters, seed)
     typer.echo(f"Wrote a sheet of {rows:,} rows for each rater, and instructions, to {out / SHEETS_FOLDER}.")
     typer.echo(

@@ -3,9 +3,11 @@
 import base64
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -17,7 +19,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from evaluation.scores.catalogue import METRICS
-from retort.reports.comparison import TableRow
+from retort.reports.comparison import Comparison, TableRow
+from retort.reports.entries import Entry
 from retort.reports.sweeps import Sweep
 from retort_core.terminal import visible
 
@@ -37,6 +40,9 @@ _PANELS_PER_ROW = 3
 _POINTS_PER_CURVE = 400
 _MINOR_CURVES = ("n", "bleu1", "bleu3", "dist1", "f1_char", "sacrebleu")  # hidden, except for `monitor`
 _LINE_STYLE_BY_SUBSET = {"": "solid", "clean": "dashed", "novel": "dotted"}
+_BASELINE_DASHES = ("dashed", "dotted", "dashdot", (0, (7, 3)))
+_LEGEND_CHARACTERS = 44  # how many fit in a line under one panel
+_LEGEND_LINE_INCHES = 0.17
 _SWEPT_METRICS = ("bleu1", "bleu2", "bleu4", "dist1", "dist2", "f1_word")
 
 
@@ -143,6 +149,53 @@ def rows_chart(points: Mapping[str, TableRow], levels: Sequence[TableRow], title
         return _data_url(figure)
 
 
+def turn_charts(comparison: Comparison) -> dict[str, str]:
+    """Plot each score of a comparison of conversations against the turn's number, with a line per system.
+
+    The charts are returned by title. Each is a separate image, so that a narrow screen can stack them.
+    """
+    dashes = cycle(_BASELINE_DASHES)
+    styles: dict[Entry, dict[str, Any]] = {
+        # There are ten colours. After those, the marker changes.
+        entry: {"color": f"C{number}", "marker": "os^Dv"[number // 10 % 5], "markersize": 3, "zorder": 3}
+        if entry.is_trained
+        else {"color": "0.55", "linestyle": next(dashes), "linewidth": 1}
+        for number, entry in enumerate(comparison.entries)
+    }
+    charts = {}
+    for name in comparison.shown:
+        means = {
+            entry: np.array([scores.by_turn[name] for scores in entry.conversations], dtype=float)
+            for entry in comparison.entries
+            if all(scores.by_turn.get(name) for scores in entry.conversations)
+        }
+        if means:
+            metric = comparison.metrics[name]
+            title = getattr(metric, "turn_title", "") or metric.title
+            charts[title] = _turn_chart(title, means, styles)
+    return charts
+
+
+def _turn_chart(title: str, means: Mapping[Entry, np.ndarray], styles: Mapping[Entry, dict[str, Any]]) -> str:
+    """Plot one score. Each entry's `means` has the shape (seeds, turns), with NaN for a missing value."""
+    labels = [textwrap.fill(visible(entry.label), _LEGEND_CHARACTERS) for entry in means]
+    columns = max(1, _LEGEND_CHARACTERS // (max(map(len, labels)) + 4))  # a line's sample takes some room
+    legend_lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+    with _panels(1, per_row=1, extra_inches=legend_lines * _LEGEND_LINE_INCHES) as (figure, (axes,)):
+        lines = []
+        for entry, by_seed in means.items():
+            turns = np.arange(1, by_seed.shape[1] + 1)
+            lines += axes.plot(turns, by_seed.mean(0), **styles[entry])
+            if len(by_seed) > 1:
+                colour = styles[entry]["color"]
+                axes.fill_between(turns, by_seed.min(0), by_seed.max(0), facecolor=colour, alpha=0.15)
+        axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, min_n_ticks=1))
+        axes.set(title=visible(title), xlabel="turn")
+        axes.grid(alpha=0.25)
+        figure.legend(lines, labels, loc="outside lower center", ncols=columns)
+        return _data_url(figure)
+
+
 def frequency_colours(shares: Sequence[float]) -> list[str]:
     """Return a colour for each position from 0 (rare) to 1 (frequent)."""
     return [to_hex(colour) for colour in matplotlib.colormaps["viridis"](0.95 * np.asarray(shares))]
@@ -172,13 +225,16 @@ def _number(value: float) -> str:
 
 
 @contextmanager
-def _panels(count: int) -> Iterator[tuple[Figure, list[Axes]]]:
-    rows = math.ceil(count / _PANELS_PER_ROW)
+def _panels(
+    count: int, per_row: int = _PANELS_PER_ROW, extra_inches: float = 0
+) -> Iterator[tuple[Figure, list[Axes]]]:
+    """Yield a figure and its panels. `extra_inches` is added to the height, as room for a legend."""
+    rows = math.ceil(count / per_row)
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing from font")
-        size = (_PANELS_PER_ROW * _PANEL_INCHES[0], rows * _PANEL_INCHES[1])
+        size = (per_row * _PANEL_INCHES[0], rows * _PANEL_INCHES[1] + extra_inches)
         figure = Figure(figsize=size, layout="constrained")
-        yield figure, [figure.add_subplot(rows, _PANELS_PER_ROW, index + 1) for index in range(count)]
+        yield figure, [figure.add_subplot(rows, per_row, index + 1) for index in range(count)]
 
 
 def _data_url(figure: Figure) -> str:

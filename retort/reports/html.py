@@ -27,11 +27,13 @@ from retort.reports.layout import (
     measured_metrics,
     merged_legends,
     rows_with_scores,
+    table_definition,
 )
 from retort.reports.reply_data import EXAMPLES_PER_TASK, reply_data
 from retort.reports.runs import compare_runs
 from retort.reports.slice_tables import slice_tables
 from retort.reports.sweeps import find_sweeps
+from retort.reports.transcripts import Transcript, sample_for_page, transcripts_by_opening
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
 from retort.run.results import Results
@@ -39,6 +41,7 @@ from retort_core.errors import UserError
 from retort_core.files import read_json, read_versioned_json, write_text
 
 _MAX_LABELS = 12  # the most tokens that get a label in the plot of embeddings
+_MAX_OPENINGS = 200  # the most openings whose transcripts a section shows
 _TUNING_FORMAT = 1
 
 
@@ -82,6 +85,8 @@ def page_template(name: str) -> Template:
         rows_with_scores=rows_with_scores,
         subset_definition=display.subset_definition,
         subset_title=display.subset_title,
+        table_definition=table_definition,
+        turn_charts=charts.turn_charts,
     )
     return environment.get_template(f"{name}.html.jinja")
 
@@ -98,6 +103,7 @@ def _write_page(
         findings_legend=findings_legend,
         plots=list(map(dot_plots, comparisons)),
         notes=list(dict.fromkeys(note for comparison in comparisons for note in comparison.notes)),
+        transcripts={part: _transcripts(part) for whole in comparisons for part in whole.conversations},
         slices=list(map(_slice_section, comparisons)),
         swept_key=swept_key,
         sweeps=[{"title": sweep.title, "chart": charts.sweep_chart(sweep)} for sweep in sweeps],
@@ -106,6 +112,12 @@ def _write_page(
         examples_per_task=EXAMPLES_PER_TASK,
     )
     write_text(path, page)
+
+
+def _transcripts(comparison: Comparison) -> list[list[Transcript]]:
+    """Return the transcripts to show for a comparison of conversations, grouped by opening."""
+    trained = [entry for entry in comparison.entries if entry.is_trained]
+    return sample_for_page(transcripts_by_opening(trained), _MAX_OPENINGS)
 
 
 def _slice_section(comparison: Comparison) -> dict[str, Any] | None:

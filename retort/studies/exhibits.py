@@ -9,18 +9,21 @@ from datamodules.dialogue import Corpus
 from datamodules.settings import Task
 from evaluation.metric import Metric
 from evaluation.predictions import Prediction
+from evaluation.ratings.criteria import DIALOGUE_LEVEL
 from evaluation.ratings.sheets import Candidate, Key, write_sheets
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.perplexity import LIKELIHOODS
 from retort.reports.audit import figures_grid, split_counts, utterance_counts
 from retort.reports.charts import rows_chart
-from retort.reports.compact import compact_grids, rows_of
-from retort.reports.comparison import Comparison
+from retort.reports.compact import compact_conversation_grids, compact_grids, rows_of
+from retort.reports.comparison import Comparison, with_conversations
 from retort.reports.display import spaced_positions
 from retort.reports.entries import ScoredRun
 from retort.reports.html import embedding_dots
 from retort.reports.layout import Grid, Line, context_lines
-from retort.reports.rating_candidates import sample_task
+from retort.reports.rating_candidates import require_one_setup, sample_openings, sample_task
+from retort.reports.transcripts import Transcript, sample_for_page, transcripts_by_opening
+from retort.run.folder import RunFolder
 from retort.run.opening import open_run
 from retort.run.results import REFERENCE
 from retort.run.run import Run
@@ -41,6 +44,7 @@ class ExhibitContent:
     grids: list[Grid] = field(default_factory=list)
     charts: dict[str, str] = field(default_factory=dict)  # each image's URL, by title
     embeddings: dict[str, Any] = field(default_factory=dict)
+    transcripts: dict[Comparison, list[list[Transcript]]] = field(default_factory=dict)  # grouped by opening
     note: str = ""
     is_outdated: bool = False  # if true, the report repeats the note beside the claims' verdicts
 
@@ -63,6 +67,12 @@ def check_exhibits(study: Study, runs: Sequence[StudyRun]) -> None:
                     raise UserError(
                         f"the exhibit {name} needs `stages: embeddings` in the row {run.row.name}."
                     )
+                if _shows_conversations(exhibit) and run.values["conversations"]["name"] == "none":
+                    raise UserError(f"the exhibit {name} needs `conversations` in the row {run.row.name}.")
+
+
+def _shows_conversations(exhibit: Exhibit) -> bool:
+    return exhibit.kind == "conversations" or exhibit.criteria == DIALOGUE_LEVEL
 
 
 class ExhibitBuilder:
@@ -92,18 +102,21 @@ class ExhibitBuilder:
             return ExhibitContent(name, note=str(error))
         return content
 
-    def _comparisons(self, exhibit: Exhibit) -> list[Comparison]:
+    def _all_comparisons(self, exhibit: Exhibit) -> list[Comparison]:
+        """Compare the exhibit's rows on each of its tasks."""
         names = [*exhibit.rows, *exhibit.levels]
         scored = {
             run: scores for name in names for run, scores in self.scored.items() if run.row.name == name
         }
         baseline = self.study.baseline if self.study.baseline in names else names[0]
+        metrics = exhibit.metrics or self.study.metrics
+        comparisons = compare_rows(scored, baseline, metrics, self.metric_implementations)
+        return [comparison for comparison in comparisons if exhibit.covers(comparison.task)]
+
+    def _comparisons(self, exhibit: Exhibit) -> list[Comparison]:
+        """Return the comparisons of the tasks that have examples in the exhibit's subset."""
         comparisons = [
-            comparison
-            for comparison in compare_rows(
-                scored, baseline, exhibit.metrics or self.study.metrics, self.metric_implementations
-            )
-            if exhibit.covers(comparison.task) and exhibit.subset in comparison.sizes
+            comparison for comparison in self._all_comparisons(exhibit) if exhibit.subset in comparison.sizes
         ]
         if not comparisons:
             raise UserError(f"None of the exhibit's rows has been tested on {exhibit.subset} examples.")
@@ -113,11 +126,17 @@ class ExhibitBuilder:
         comparisons = self._comparisons(exhibit)
         for comparison in comparisons:
             comparison.tables = {exhibit.subset: rows_of(comparison, exhibit.subset)}
-        content.grids = compact_grids(comparisons, [exhibit.subset])
+        content.grids = [
+            *compact_grids(comparisons, [exhibit.subset]),
+            *compact_conversation_grids(comparisons),
+        ]
 
     def _curve(self, exhibit: Exhibit, content: ExhibitContent) -> None:
-        for comparison in self._comparisons(exhibit):
-            rows = {row.label: row for row in rows_of(comparison, exhibit.subset)}
+        for comparison in with_conversations(self._comparisons(exhibit)):
+            if not comparison.shown:  # the exhibit's metrics are only of replies, or only of conversations
+                continue
+            subset = comparison.main_subset if comparison.setup else exhibit.subset
+            rows = {row.label: row for row in rows_of(comparison, subset)}
             points = {
                 label: rows[name]
                 for label, name in zip(exhibit.labels, exhibit.rows, strict=True)
@@ -125,7 +144,8 @@ class ExhibitBuilder:
             }
             titles = {name: comparison.metrics[name].title for name in comparison.shown}
             levels = [rows[name] for name in exhibit.levels if name in rows]
-            content.charts[f"{comparison.title}, {exhibit.subset}"] = rows_chart(points, levels, titles)
+            title = f"{comparison.title}, {comparison.setup_name or subset}"
+            content.charts[title] = rows_chart(points, levels, titles)
 
     def _first_runs(self, exhibit: Exhibit) -> dict[tuple[str, str], dict[str, StudyRun]]:
         """Return each row's first run, by corpus and task and then by row. The runs must be finished."""
@@ -134,9 +154,12 @@ class ExhibitBuilder:
             for table in (table for table in run.tables if exhibit.covers(table[1])):
                 tables.setdefault(table, {}).setdefault(run.row.name, run)
         for run in (run for rows in tables.values() for run in rows.values()):
-            if run not in self.scored or not run.has_stage("report"):
-                raise UserError(f"This exhibit needs the finished run folder of {run.title}.")
+            self._require_folder(run)
         return tables
+
+    def _require_folder(self, run: StudyRun) -> None:
+        if run not in self.scored or not run.has_stage("report"):
+            raise UserError(f"This exhibit needs the finished run folder of {run.title}.")
 
     def _corpus(self, exhibit: Exhibit, content: ExhibitContent) -> None:
         for run in dict.fromkeys(next(iter(rows.values())) for rows in self._first_runs(exhibit).values()):
@@ -190,8 +213,39 @@ class ExhibitBuilder:
                     Grid(f"{title}, example {example.id}", ["Source", "Text"], lines, is_numeric=False)
                 )
 
-    def _replies_to_rate(self, exhibit: Exhibit) -> list[Candidate]:
-        """Sample the replies that go on the rating sheets."""
+    def _transcripts(self, comparison: Comparison) -> list[list[Transcript]]:
+        """Return the rows' transcripts by opening, for a comparison of conversations."""
+        rows = [entry for entry in comparison.entries if entry.is_trained]
+        return transcripts_by_opening(rows, self._folder_of, with_people=False)
+
+    def _folder_of(self, scored: ScoredRun) -> RunFolder:
+        run = next(run for run in self.scored if self.scored[run] is scored)
+        self._require_folder(run)
+        return run.folder
+
+    def _conversations(self, exhibit: Exhibit, content: ExhibitContent) -> None:
+        for of_replies in self._all_comparisons(exhibit):
+            for comparison in of_replies.conversations:
+                content.transcripts[comparison] = sample_for_page(
+                    self._transcripts(comparison), exhibit.samples
+                )
+
+    def _conversations_to_rate(self, exhibit: Exhibit) -> list[Candidate]:
+        examples = {title: examples for title, _, examples, _ in self._replies_by_task(exhibit)}
+        candidates = []
+        for of_replies in self._all_comparisons(exhibit):
+            title = f"{of_replies.corpus} {of_replies.task}"
+            require_one_setup(title, len(of_replies.conversations))
+            for openings in map(self._transcripts, of_replies.conversations):
+                candidates += sample_openings(title, openings, examples[title], exhibit.samples, _SEED)
+        if not candidates:
+            raise UserError("None of the exhibit's rows held conversations on its tasks.")
+        return candidates
+
+    def _items_to_rate(self, exhibit: Exhibit) -> list[Candidate]:
+        """Sample the replies or the conversations that go on the rating sheets."""
+        if _shows_conversations(exhibit):
+            return self._conversations_to_rate(exhibit)
         candidates = []
         for title, _, examples, replies in self._replies_by_task(exhibit):
             replies[REFERENCE] = [example.reference for example in examples]
@@ -202,9 +256,9 @@ class ExhibitBuilder:
         """Write the rating sheets if there are none. They are never overwritten: raters may have copies."""
         relative_path = f"ratings/{file_name(content.name)}"
         if not (folder := self.out / relative_path).exists():
-            write_sheets(folder, self._replies_to_rate(exhibit), exhibit.criteria, exhibit.raters, _SEED)
+            write_sheets(folder, self._items_to_rate(exhibit), exhibit.criteria, exhibit.raters, _SEED)
         try:
-            changes = Key.in_folder(folder).changes(self._replies_to_rate(exhibit), exhibit.criteria)
+            changes = Key.in_folder(folder).changes(self._items_to_rate(exhibit), exhibit.criteria)
         except UserError as error:
             content.note = (
                 f"The sheets are in {relative_path}, but whether they are up to date is unknown. {error}"
