@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from retort.reports.compact import compact_grids
+from retort.reports.compact import compact_conversation_grids, compact_grids
 from retort.reports.formats import markdown
 from retort.studies.report import Report
 from retort.studies.runner import StudyRunner
@@ -20,6 +20,7 @@ def tables(name: str) -> str:
     grids = [
         *report.claims,
         *compact_grids(report.comparisons, ["novel", "all"]),
+        *compact_conversation_grids(report.comparisons),
         *report.search_tables,
         report.costs,
     ]

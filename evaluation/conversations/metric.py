@@ -50,7 +50,7 @@ class ConversationMetric(Metric):
     A subclass that also overrides `values` scores single replies too.
 
     Attributes:
-        turn_title: What `turn_values` measures, for the axis of a plot. The default is `title`.
+        turn_title: In a built-in metric, the title of the plot by turn, if it differs from `title`.
         needs_equal_lengths: Whether the score means nothing beside that of shorter conversations. The
             corpus's own dialogues, whose lengths vary, then get no score.
     """

@@ -143,6 +143,8 @@ def compare(
         comparison.named_subset = subset
     if metrics and any(comparison.tables for comparison in comparisons):
         _choose_columns(comparisons, metrics)
+        if (keys or sort == "gap") and not any(comparison.shown for comparison in comparisons):
+            raise UserError("--slice and --sort gap need a metric of single replies in --metrics.")
     _choose_systems(comparisons, systems or [])
     if keys:
         _add_slices(comparisons, results, keys, needs_every_metric=html is not None or output_format == "csv")

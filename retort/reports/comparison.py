@@ -345,8 +345,8 @@ def _add_conversations(comparison: Comparison) -> None:
     """Compare the conversations of the entries that have the same openings, turns and partner."""
     by_setup = entries_by_setup(comparison.entries)
     for number, (setup, entries) in enumerate(by_setup.items(), start=1):
-        kind = "conversations with a partner" if setup.partner else "self-chats"
-        name = f"{kind} of {setup.turns:,} {'turn' if setup.turns == 1 else 'turns'}"
+        turns = f"{setup.turns:,} {'turn' if setup.turns == 1 else 'turns'}"
+        name = f"conversations of {turns} with a partner" if setup.partner else f"self-chats of {turns}"
         name += f" (setup {number})" if len(by_setup) > 1 else ""
         comparison.conversations.append(_compare_conversations(comparison, setup, name, entries))
     if len(by_setup) > 1:

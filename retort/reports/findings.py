@@ -377,10 +377,10 @@ def _about_conversations(comparison: Comparison) -> Iterator[Finding]:
     """Yield the findings of a comparison of conversations."""
     model = comparison.against
     looping = 100 - fmean(scores.by_turn[TURNS_TO_LOOP][-1] or 0 for scores in model.conversations)
-    share = "most" if looping > 50 else "some" if looping else "none"
+    verdict = "loops in most of" if looping > 50 else "loops in some of" if looping else "never loops in"
     turns = comparison.scores(comparison.main_subset)[model][TURNS_TO_LOOP].value
     yield Finding(
-        f"{model.label} falls into a loop in {share} of its {comparison.setup_name}",
+        f"{model.label} {verdict} its {comparison.setup_name}",
         f"{looping:.3g}% of them loop, and the mean number of turns without a loop is {turns:.1f}"
         if looping
         else "",

@@ -21,6 +21,7 @@ from retort.pipeline.stages.prepare import Corpora
 from retort.pipeline.systems.plan import planned_systems
 from retort.run.ancestry import with_ancestry
 from retort.run.run import calls_server
+from retort.studies.conversations import require_same_conversations
 from retort.studies.fingerprints import unstarted_run
 from retort.studies.runs import StudyRun, errors_in_row
 from retort.studies.search import RANKED_SUBSET, Search, SearchCandidate, too_few_examples_error
@@ -29,7 +30,7 @@ from retort_core.errors import UserError, require_choice
 from retort_core.files import text_hash
 
 # A study's tables may list these metrics even if no row measures them, since their models may be unavailable.
-_LEARNED_METRICS = ("bertscore", "bleurt", "coherence", "llm_judge")
+_LEARNED_METRICS = ("bertscore", "bleurt", "coherence", "llm_judge", "chat_quality", "chat_llm_judge")
 
 
 def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
@@ -58,6 +59,7 @@ def check_claims(study: Study, runs: Sequence[StudyRun]) -> None:
                 raise UserError(f"Claim {number} needs {name}, which the row {row} does not measure.")
             if name in LIKELIHOODS and (named := BASELINES.keys() & {claim.better, *claim.than}):
                 raise UserError(f"Claim {number} cannot be tested: the baseline {min(named)} has no {name}.")
+        require_same_conversations(number, claim, runs)
         for other in claim.than:
             shared_tasks = [
                 task

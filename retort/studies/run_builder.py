@@ -16,8 +16,10 @@ from retort.config.overrides import Overrides
 from retort.config.values import Values, set_value
 from retort.launch.importing import IMPORT_KEYS, import_config
 from retort.pipeline.stages.fit import Fit
+from retort.pipeline.stages.measure import conversation_scores
 from retort.pipeline.stages.prepare import Corpora
 from retort.run.parents import SETTING_OF_ROLE
+from retort.studies.conversations import candidate_conversations
 from retort.studies.fingerprints import Planner
 from retort.studies.folder import RunPaths, place_name
 from retort.studies.runs import RunAwaitingSearch, StudyRun, errors_in_row, find_spares
@@ -145,11 +147,14 @@ class RunBuilder:
     ) -> Iterator[Values]:
         """Yield the config for each seed, for a run that is scored on the validation split."""
         for values in self._configs(overrides | {"data.evaluate_on": "valid"}, seeds):
+            values["conversations"] = candidate_conversations(values, kept_metric)
             # Extra metrics may be slow or cost money, so keep only the one that ranks the candidates. If
             # training depends on the metrics, keep them all.
             if "metrics" not in Fit(values).reads(values):
+                # A score of conversations may have another name than the metric that computes it.
+                kept = conversation_scores(values).get(kept_metric or "", kept_metric)
                 values["metrics"] = {
-                    name: options for name, options in values["metrics"].items() if name == kept_metric
+                    name: options for name, options in values["metrics"].items() if name == kept
                 }
             yield values
 

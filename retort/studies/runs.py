@@ -123,7 +123,7 @@ class StudyRun:
             if self._is_finished_in(place):
                 measured += read_json(place.folder.metrics).get("metrics", {})
             elif kept := self._kept_in(place):
-                measured += kept.metrics
+                measured += [*kept.metrics, *kept.conversation_metrics]
         return list(dict.fromkeys([*self.planned.scores, *measured]))
 
     # Finding stored results.

@@ -18,6 +18,7 @@ from retort.config.overrides import Overrides
 from retort.config.targets import make_metrics
 from retort.config.values import flatten
 from retort.run.score_record import ScoreRecord
+from retort.studies.conversations import mean_conversation_score
 from retort.studies.runs import StudyRun
 from retort.studies.spec import StudyRow
 from retort_core.errors import UserError
@@ -96,17 +97,23 @@ class Search:
         if not scored:
             return Ranking(records)
         all_records = [record for seeds in scored.values() for record in seeds]
-        _require_comparable(all_records, name)
-        description = all_records[0].metrics.get(name)
-        needs_formula = description is not None and not description.is_mean
-        implementations = make_metrics(self.runs[0].values, [name]) if needs_formula else {}
-        metric = all_records[0].described(implementations)[name]
+        first = all_records[0]
+        if name in first.conversation_metrics:
+            metric = first.conversation_metrics[name].as_metric()
+            scores = {
+                candidate: mean_conversation_score(scored[candidate], first, name) for candidate in scored
+            }
+        else:
+            _require_comparable(all_records, name)
+            needs_formula = name in first.metrics and not first.metrics[name].is_mean
+            implementations = make_metrics(self.runs[0].values, [name]) if needs_formula else {}
+            metric = first.described(implementations)[name]
+            scores = _mean_scores(scored, name, implementations)
         if metric.higher_is_better is None:
             raise UserError(
                 f"{name} has no direction: neither higher nor lower is better. Choose another metric for the "
                 "search's `by`."
             )
-        scores = _mean_scores(scored, name, implementations)
         # Sorting is stable, so the candidate that comes first in the grid wins a tie.
         best_first = sorted(scores, key=scores.__getitem__, reverse=metric.higher_is_better)
         winner = best_first[0] if is_complete else None

@@ -68,7 +68,7 @@ def report_text(run):
     return run.report.read_text(encoding="utf-8")
 
 
-def write_corpus(folder, test_dialogues):
+def write_corpus(folder, test_dialogues, valid_dialogues=4):
     """Write dialogues of three turns of random words, and return the test split's responses."""
     random = np.random.default_rng(0)
     words = ["".join(random.choice(list("abcdefghé"), 5)) for _ in range(60)]
@@ -77,7 +77,7 @@ def write_corpus(folder, test_dialogues):
         return [[" ".join(random.choice(words, 6)) for _ in range(3)] for _ in range(count)]
 
     test = dialogues(test_dialogues)
-    splits = {"train": dialogues(30), "valid": dialogues(4), "test": test}
+    splits = {"train": dialogues(30), "valid": dialogues(valid_dialogues), "test": test}
     folder.mkdir()
     for name, split in splits.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps({"messages": one}) + "\n" for one in split))

@@ -1,6 +1,7 @@
 """How the scores of whole conversations reach metrics.json, tables, findings, claims and searches."""
 
 import gzip
+import shutil
 from dataclasses import replace
 from statistics import fmean
 
@@ -21,15 +22,20 @@ from retort.reports.entries import Entry, ScoredRun, add_baselines
 from retort.reports.findings import findings
 from retort.reports.runs import open_results
 from retort.reports.summary import print_summary
+from retort.reports.sweeps import find_sweeps
 from retort.run.folder import RunFolder
+from retort.run.migrations import read_config
 from retort.run.score_record import ScoreRecord
 from retort.studies.claims import verdicts
+from retort.studies.conversations import mean_conversation_score
+from retort.studies.runner import StudyRunner
 from retort.studies.spec import Claim
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from tests.retort.made_up_metrics import write_corpus
 from tests.retort.made_up_runs import command_output, compared
 from tests.retort.real_runs import ROOT, copy_of, eval_here, manuals_ideas, train_here
+from tests.retort.small_studies import results, study_file, study_here
 from tests.retort.test_llm_judge import completion, server  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("without_report")
@@ -111,10 +117,15 @@ def test_conversations_get_a_table_and_findings_of_their_own(run):
     )
     chosen = command_output(compare, run.path, "--format", "markdown", "--compact", "--metrics", "chat_echo")
     assert chosen.count("###") == 1 and "| System | Chat-echo |" in chosen
+    with pytest.raises(UserError, match="need a metric of single replies"):
+        command_output(compare, run.path, "--slice", "turn", "--metrics", "chat_echo")
     console = Console(width=100)
     with console.capture() as summary:
         print_summary(run, console)
-    assert "of its self-chats of 3 turns" in summary.get() and "task   conversations" in summary.get()
+    assert (
+        "tiny loops in some of its self-chats of 3 turns" in summary.get()
+        and "task   conversations" in summary.get()
+    )
 
 
 def test_other_openings_are_in_no_subset_and_are_not_compared(run, tmp_path):
@@ -133,6 +144,16 @@ def test_other_openings_are_in_no_subset_and_are_not_compared(run, tmp_path):
     assert "Do not compare scores between those tables" in command_output(
         compare, run.path, other.path, "--format", "markdown"
     )
+
+
+def test_a_swept_setting_is_plotted_against_the_scores_of_conversations(run):
+    first, second = row(run, "A", 5), row(run, "B", 20)
+    first.settings, second.settings = {"decode.top_p": 0.9}, {"decode.top_p": 0.5}
+    sweep = find_sweeps([comparison_of(first, second)], "decode.top_p")[-1]
+    assert list(sweep.metric_titles(["bleu2"])) == BUILT_IN and "self-chats" in sweep.title
+    (points,) = sweep.series.values()
+    scores = [points[value].scores["chat_repetition"].value for value in sweep.values]
+    assert scores == pytest.approx([20, 5], abs=1)
 
 
 def test_measure_adds_a_judges_and_a_users_scores_to_finished_conversations(run, small_run, server, tmp_path):  # noqa: F811
@@ -203,3 +224,60 @@ def test_a_claim_needs_the_same_openings_turns_and_partner(run, change):
     # A claim is not tested on the seeds that happen to match, either.
     mixed = Entry("B", "en-en", [*row(run, "B", 20, [0, 1]).runs, *row(run, "B", 20, [2], **change).runs])
     assert verdict(row(run, "A", 5), mixed).gap is None
+
+
+def conversation_study(folder, rows, **content):
+    write_corpus(folder / "corpus", 24, valid_dialogues=40)
+    data = {"data": "custom", "data.root": str(folder / "corpus"), "data.limit": None}
+    settings = data | SELF_CHAT | {"knn": "none", "decode": "sample", "decode.max_tokens": 4}
+    return study_file(folder, settings=settings, rows=rows, **content)
+
+
+def test_a_study_refuses_a_claim_about_unlike_conversations_before_it_runs(tmp_path):
+    claim = {"better": "A", "than": "B", "in": "chat_echo"}
+    file = conversation_study(tmp_path, {"A": {}, "B": {"conversations.turns": 5}}, claims=[claim])
+    with pytest.raises(UserError, match=r"A, seed=0 and B, seed=0 differ in their `conversations` settings"):
+        study_here(file, tmp_path / "out")
+
+
+def test_candidates_converse_only_to_be_ranked_and_never_from_the_tested_openings(tmp_path):
+    (tmp_path / "openings.txt").write_text("hello\n")
+    judge = {"metrics": "coherence", "metrics.coherence.judge": str(JUDGE)}
+    settings = judge | {"conversations.openings": str(tmp_path / "openings.txt")}
+    grid = {"decode.temperature": [0.5, 2]}
+    rows = {by: settings | {"search": grid | {"by": by}} for by in ("chat_quality", "f1_gain")}
+    runner = StudyRunner(str(conversation_study(tmp_path, rows)), {}, tmp_path / "out", None)
+    by_chats, by_replies = (search.runs[0].values for search in runner.searches)
+    assert (by_chats["conversations"]["name"], by_chats["conversations"]["openings"]) == ("self", None)
+    assert (list(by_chats["metrics"]), by_replies["metrics"]) == (["coherence"], {})
+    assert by_replies["conversations"]["name"] == "none"
+    assert all(run.values["conversations"]["openings"] for run in runner.runs)
+
+
+def test_a_candidates_score_is_the_mean_over_its_seeds(run):
+    seeds = [scored.record for scored in row(run, "A", 5, [0]).runs + row(run, "A", 25, [1]).runs]
+    assert mean_conversation_score(seeds, seeds[0], "chat_repetition") == pytest.approx(15, abs=1)
+    with pytest.raises(UserError, match="differ in their openings, turns or partner"):
+        mean_conversation_score(seeds, row(run, "B", 5, turns=9).records[0], "chat_repetition")
+
+
+@pytest.mark.release
+def test_a_study_searches_by_conversations_and_tests_a_claim_about_them(tmp_path):
+    rows = {
+        "Greedy": {"decode": "greedy"},
+        "Sampled": {"search": {"decode.temperature": [0.01, 5], "by": "chat_repetition"}},
+    }
+    claim = {"better": "Sampled", "than": ["Greedy", "parrot"], "in": "chat_repetition"}
+    metrics = ["f1_gain", "chat_repetition"]
+    file = conversation_study(tmp_path, rows, seeds=[0, 1], claims=[claim], metrics=metrics)
+    summary, _ = study_here(file, tmp_path / "out")
+    tested = [RunFolder(path) for path in sorted((tmp_path / "out" / "runs" / "Sampled").iterdir())]
+    assert read_config(tested[0].config)["decode"]["temperature"] == 5
+    expected = fmean(fmean(values_of(run, "model", "chat_repetition")) for run in tested)
+    line = results(tmp_path / "out")["en-en", "all", "Sampled", "chat_repetition"]
+    assert float(line["score"]) == pytest.approx(expected)
+    assert summary["claims"][1]["verdict"] == "supported" and summary["claims"][0]["gap"] < 0
+    assert "12 self-chats of 3 turns" in (tmp_path / "out" / "tables.md").read_text()
+    # The kept scores are enough for the same verdicts.
+    shutil.rmtree(tmp_path / "out" / "runs")
+    assert study_here(file, tmp_path / "out", "--report")[0]["claims"] == summary["claims"]

@@ -127,7 +127,7 @@ class MeasureConversations(_MeasuringStage):
         self, metric: str | None, scores: Sequence[str], system: str, metrics: Mapping[str, Metric]
     ) -> None:
         super().__init__(metric, system, metrics)
-        self.name = f"measure {scores[0] if metric else 'all'} in conversations of {system}"
+        self.name = f"measure {scores[0] if metric else 'built-in scores'} in conversations of {system}"
         self.needs, self.publishes, self.splits = [f"converse {system}"], scores, ("train",)
 
     def _scoring_metrics(self) -> dict[str, ConversationMetric]:
