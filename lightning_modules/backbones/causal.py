@@ -23,6 +23,7 @@ from datamodules.settings import Limits
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from lightning_modules.backbones.backbone import Shape, StockBackbone, TokenStates, cache_argument
 from lightning_modules.backbones.checks import agree, stock_logits, trying_out
+from lightning_modules.backbones.context_cache import ContextCache, fill_rows, row_of
 from lightning_modules.backbones.joined_pairs import JoinedPairs, attention_span
 from lightning_modules.backbones.roomy_cache import decoding_cache, has_attention, keeps_every_position
 from lightning_modules.inference.decoding import Steps
@@ -50,6 +51,7 @@ class Causal(StockBackbone):
     """
 
     auto_class = AutoModelForCausalLM
+    context_cache: ContextCache | None = None  # if set, decoding skips the tokens that it has read before
 
     def __init__(self, model: Any, tokenizer: DialogueTokenizer) -> None:
         super().__init__(model, tokenizer)
@@ -264,9 +266,14 @@ class _CachedSteps:
         self.backbone, self.key_layer = backbone, key_layer
         self.cache = decoding_cache(backbone.model.config, order.device)
         self.uncached_ids, self.mask = (part.gather(1, order).long() for part in (source.ids, source.mask))
-        # `_prefill` copies keys between rows. Without position ids, keys may depend on a row's left padding.
+        self.ids = self.uncached_ids  # all of each row's tokens so far, like `mask`
+        self.context_cache: ContextCache | None = None  # where finished rows are to be stored
+        # Prefilling copies keys between rows. Without position ids, keys may depend on a row's left padding.
         if order.numel() and keeps_every_position(self.cache) and "position_ids" in backbone._arguments:
-            self._prefill(_sequences(source))
+            if backbone.context_cache is None:
+                self._prefill(_sequences(source))
+            else:
+                self._prefill_from(backbone.context_cache, _sequences(source))
 
     def _prefill(self, sources: list[np.ndarray]) -> None:
         """Fill the cache with the sources' keys and values.
@@ -303,7 +310,30 @@ class _CachedSteps:
                 group_layer.keys = group_layer.values = None
         self.uncached_ids = self.uncached_ids[:, :0]
 
+    def _prefill_from(self, context_cache: ContextCache, sources: list[np.ndarray]) -> None:
+        """Fill the cache with keys and values from earlier calls, as far as they cover the sources."""
+        known, states = zip(
+            *(context_cache.longest_prefix(source.tolist()) for source in sources), strict=True
+        )
+        device, lengths, rows = self.mask.device, np.array(list(map(len, sources))), list(states)
+        missing = lengths - known
+        # The first step reads the last `tail` tokens of every row. A row that is missing more than those is
+        # read whole beforehand. Choose the `tail` with which the fewest tokens are read.
+        tail = min(np.union1d(missing, 0), key=lambda size: size * len(rows) + lengths[missing > size].sum())
+        to_read, pass_cost = np.flatnonzero(missing > tail), self.backbone.pass_costs(device).extra_pass
+        for group in tight_groups(to_read, lengths[:, None], pass_cost) if len(to_read) else ():
+            ids = to_device(Padded.of([sources[row] for row in group], 0).ids, device)
+            cache = _filled_cache(self.backbone, ids)
+            if cache.get_seq_length() != ids.shape[1]:  # a subclass's `states` has added positions
+                return
+            for place, row in enumerate(group):
+                rows[row] = row_of(cache, place)
+        width = self.mask.shape[1] - int(tail)
+        fill_rows(self.cache, rows, (lengths - tail).clip(min=0), width)
+        self.uncached_ids, self.context_cache = self.uncached_ids[:, width:], context_cache
+
     def read(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        self.ids = torch.cat([self.ids, ids], dim=1)
         self.mask = torch.cat([self.mask, torch.ones_like(ids)], dim=1)
         if self.uncached_ids.shape[1]:
             ids, self.uncached_ids = torch.cat([self.uncached_ids, ids], dim=1), self.uncached_ids[:, :0]
@@ -313,5 +343,16 @@ class _CachedSteps:
         return self.backbone.logits(states), keys
 
     def select(self, rows: Tensor, same_sources: bool) -> None:
+        if self.context_cache is not None:
+            self._store_finished_rows(self.context_cache, rows.tolist())
         self.cache.reorder_cache(rows)
-        self.mask = self.mask[rows]
+        self.ids, self.mask = self.ids[rows], self.mask[rows]
+
+    def _store_finished_rows(self, context_cache: ContextCache, continuing: list[int]) -> None:
+        """Store the rows that end here. If rows branch into beams or samples, store them all and stop."""
+        is_branching = len(set(continuing)) < len(continuing)
+        for row, padding in enumerate((self.mask == 0).sum(dim=1).tolist()):
+            if is_branching or row not in continuing:
+                context_cache.store(self.ids[row, padding:].tolist(), row_of(self.cache, row, padding))
+        if is_branching:  # most branches are discarded, so their tokens are not worth the memory
+            self.context_cache = None
