@@ -32,13 +32,13 @@ from lightning_modules.callbacks.scores import (
 from lightning_modules.inference.generator import ConfiguredGenerator, Generator
 from lightning_modules.inference.seeding import child_seeds, seeded
 from lightning_modules.model_spec import ModelSpec
+from lightning_modules.multi_pass import MultiPassModule
 from lightning_modules.phases import FrozenModules, Phase
 from lightning_modules.saving import load_method
 from lightning_modules.settings import OptimSettings
 from lightning_modules.training.chunked_loss import chunked_losses, smoothed_losses
 from lightning_modules.training.memory import inference_costs, training_chunk_tokens, training_costs
 from lightning_modules.training.optimiser import Schedule, make_optimiser
-from lightning_modules.training.steps import MultiPassModule
 from retort_core.errors import UserError, require_choice
 from retort_core.lightning_internals import attached_trainer
 

@@ -12,6 +12,7 @@ from retort_core.files import read_versioned_json, write_json
 RUN_FORMAT = 6
 SCORES_FORMAT = 1
 PEOPLE = "people"  # stands in for a system's name, for the conversations that the corpus's speakers held
+REFERENCE_STAGE = "reference model"  # scores preference pairs with the model that training starts from
 
 
 def _checked_name(name: str) -> str:
@@ -124,6 +125,11 @@ class RunFolder:
     @property
     def last_checkpoint(self) -> Path:
         return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def reference_log_probabilities(self) -> Path:
+        """The file in which the stage `REFERENCE_STAGE` stores its result for fit."""
+        return self.output(REFERENCE_STAGE) / "log_probabilities.pt"
 
     def phase_checkpoint(self, number: int) -> Path:
         """Return the best checkpoint of a training phase other than the last. `number` counts from 0."""

@@ -6,9 +6,9 @@ from retort.config.targets import make_metrics
 from retort.launch.locking import claimed
 from retort.pipeline.devices import place_on
 from retort.pipeline.runner import Runner
-from retort.pipeline.stages.fit import REFERENCE_STAGE
 from retort.pipeline.stages.plan import plan
 from retort.pipeline.systems.plan import planned_systems
+from retort.run.folder import REFERENCE_STAGE
 from retort.run.opening import open_run
 from tests.retort.real_runs import small_job
 

@@ -18,9 +18,6 @@ from retort_core.errors import DivergenceError, UserError
 from retort_core.files import content_hash, file_hash, text_hash
 from retort_core.plugins import is_built_in
 
-# The stage that scores preference pairs with the untrained model, and the file in which it stores the scores.
-REFERENCE_STAGE, REFERENCE_FILE = "reference model", "log_probabilities.pt"
-
 
 class Fit(Stage):
     name = "fit"

@@ -6,7 +6,7 @@ from typing import Any
 from evaluation.metric import Metric
 from retort.config.targets import Target, input_files, sections
 from retort.pipeline.stages.converse import conversation_stages
-from retort.pipeline.stages.fit import REFERENCE_STAGE, Fit
+from retort.pipeline.stages.fit import Fit
 from retort.pipeline.stages.measure import measure_stages
 from retort.pipeline.stages.openings import Openings
 from retort.pipeline.stages.pairs import Pairs, reranked_model
@@ -15,6 +15,7 @@ from retort.pipeline.stages.prepare import Prepare
 from retort.pipeline.stages.report import Report
 from retort.pipeline.stages.score import Score
 from retort.pipeline.stages.test import Test
+from retort.run.folder import REFERENCE_STAGE
 from retort.run.run import Run
 from retort.run.stage import Stage
 from retort.run.system import System, stages_of

@@ -25,8 +25,9 @@ from retort.pipeline.devices import advising_on_memory
 from retort.pipeline.loaded_model import computing_in, loaded_model
 from retort.pipeline.stages.fit import Fit
 from retort.pipeline.stages.prepare import training_data_keys
-from retort.pipeline.stages.training import REFERENCE_FILE, REFERENCE_STAGE, Training
+from retort.pipeline.stages.training import Training
 from retort.run.fingerprint import Fingerprint
+from retort.run.folder import REFERENCE_STAGE
 from retort.run.publishing import Scores
 from retort.run.run import Run
 from retort.run.stage import Stage
@@ -54,6 +55,7 @@ class ReferenceModel(Stage):
     name = REFERENCE_STAGE
     splits = ("train", "valid")
     needs = ("prepare",)
+    writes = (f"stages/{REFERENCE_STAGE}/*.pt",)
     distributed = True
 
     def reads(self, values: Values) -> list[str]:
@@ -75,7 +77,7 @@ class ReferenceModel(Stage):
             method.measure_reference(data, run.config.trainer.enable_progress_bar)
         method.cpu()  # frees the device for fit
         if ranks.rank() == 0 and method.reference is not None:
-            write_checkpoint(run.output(self.name) / REFERENCE_FILE, method.reference)
+            write_checkpoint(run.folder.reference_log_probabilities, method.reference)
         return {split: len(data.pair_rows(split)) for split in self.splits}
 
 

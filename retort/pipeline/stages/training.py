@@ -35,7 +35,6 @@ from retort.config.values import Values, merged
 from retort.experiment import check_settings, make_data, make_method
 from retort.messages import as_notice
 from retort.pipeline.devices import advising_on_memory
-from retort.pipeline.stages.fit import REFERENCE_FILE, REFERENCE_STAGE
 from retort.pipeline.stages.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.pipeline.trainers import make_trainer
 from retort.run.run import Run
@@ -154,7 +153,7 @@ class Training:
             ranks.on_first(lambda: self._record_custom_generator(trained=False))
             return
         if isinstance(self.method, PreferenceMethod):
-            self.method.reference = read_checkpoint(self.folder.output(REFERENCE_STAGE) / REFERENCE_FILE)
+            self.method.reference = read_checkpoint(self.folder.reference_log_probabilities)
             ranks.on_first(lambda: self.run.update(has_reference_model=True))
         saved = ranks.on_first(self._resume_point)
         first_phase, step, finished = saved or (0, None, False)
