@@ -1,0 +1,22 @@
+# Can training on MBR's choices give greedy decoding the gain of MBR? Small enough for a CPU.
+# Greedy and MBR share the models of the study that this one extends. Name a judge for `coherence` on the
+# command line, as in metrics.coherence.judge=judges/dailydialog. The judge only scores the test replies.
+extends: retrieval_dailydialog_small
+settings: {metrics: coherence, pairs.count: 1200}
+seeds: [0, 1, 2]
+search: {by: f1_gain, seeds: [0]}
+rows:
+  Greedy: {}
+  MBR: {rerank: mbr}
+  Trained on winners: &on_pairs
+    model_from: MBR
+    pairs_from: MBR
+    optim.warmup_steps: 10
+    search: {optim.lr: [1e-5, 3e-5, 1e-4]}
+  DPO: {<<: *on_pairs, model: dpo}
+baseline: Greedy
+metrics: [coherence, f1_gain, bleu2, dist2, perplexity]
+claims:
+  - {better: MBR, than: Greedy, in: [coherence, f1_gain]}
+  - {better: Trained on winners, than: Greedy, in: [coherence, f1_gain]}
+  - {better: DPO, than: [Greedy, Trained on winners], in: [coherence, f1_gain]}
