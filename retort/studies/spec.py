@@ -19,7 +19,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
-from evaluation.ratings.criteria import CRITERIA, DIALOGUE_LEVEL
+from evaluation.ratings.criteria import CRITERIA
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.subsets import SUBSETS
 from retort.config.overrides import Overrides, parsed
@@ -52,6 +52,7 @@ _EXHIBIT_KEYS = {
     "curve": ("metrics", "subset", "labels", "levels"),
     "corpus": (),
     "replies": ("samples", "subset"),
+    "conversations": ("samples",),
     "embeddings": (),
     "ratings": ("criteria", "samples", "raters", "subset"),
 }
@@ -112,7 +113,7 @@ class Exhibit(Section):
     subset: _Subset = "novel"
     labels: OneOrMore[Text] = []  # the label of each row's point on a curve
     levels: OneOrMore[Text] = []  # the rows that a curve shows as horizontal lines
-    criteria: Annotated[Text, one_of([name for name in CRITERIA if name != DIALOGUE_LEVEL])] = "xdailydialog"
+    criteria: Annotated[Text, one_of(CRITERIA)] = "xdailydialog"
     samples: Count = Field(default_factory=lambda fields: 100 if fields.get("kind") == "ratings" else 5)
     raters: Count = 4
 
