@@ -1,0 +1,168 @@
+name: export
+seed: 0
+run_dir: null
+resume: false
+experiment_name: null
+config_dir: null
+data:
+  name: demo
+  reader: datamodules.corpora.demo.read
+  root: null
+  tasks:
+  - en-en
+  turns: all
+  limit: 6
+  evaluate_on: test
+  test_examples: null
+  references: null
+  preferences: null
+  split_seed: 0
+  dedupe: false
+  leak_threshold: 0.25
+  labels: false
+  test_labels: true
+  label_dropout: 0.1
+  source_tokens: null
+  future_tokens: null
+  utterance_tokens: null
+  batch_size: 8
+  batch_tokens: null
+  device_tokens: null
+model:
+  name: tiny
+  _target_: lightning_modules.seq2seq.Seq2Seq
+  pretrained: null
+  revision: null
+  trim_vocabulary: false
+  width: 128
+  layers: 2
+  heads: 4
+  feed_forward: 512
+  vocabulary: 4000
+  scratch_tokens: subwords
+  scratch_shape: mbart
+  dropout: 0.1
+  attention_dropout: 0.0
+  activation_dropout: 0.0
+  gradient_checkpointing: false
+lora:
+  name: none
+  enabled: false
+  rank: 16
+  alpha: 32
+  dropout: 0.0
+  targets: null
+optim:
+  lr: 0.003
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1.0e-08
+  weight_decay: 0.01
+  warmup_steps: null
+  max_warmup_steps: 100
+  schedule: linear
+  label_smoothing: 0.1
+  algorithm: adamw
+knn:
+  name: tuned
+  enabled: true
+  _target_: retrieval.interpolation.Interpolation
+  k: null
+  weight: 0.8
+  temperature: null
+  tune_on: all
+  tune_examples: 2000
+  index: auto
+  probes: null
+  rerank: null
+  key_layer: auto
+  transform: learned
+  key_width: 8
+  key_dtype: float16
+  dialogues: null
+  tasks: null
+  max_k: 1024
+  by_distance: true
+exemplars:
+  name: none
+  _target_: null
+  count: 2
+  train: false
+decode:
+  beams: 1
+  length_penalty: 1.0
+  top_k: null
+  top_p: null
+  temperature: null
+  seed: null
+  max_tokens: 8
+  min_tokens: 0
+  no_repeat_ngram: 0
+  repetition_penalty: 1.0
+  batch_size: 128
+rerank:
+  name: none
+  _target_: null
+  candidates: 8
+conversations:
+  name: none
+  count: 200
+  turns: 10
+  openings: null
+  tasks: null
+  partner:
+    url: null
+    id: null
+    instruction: null
+    context_turns: null
+    alternate_roles: false
+    fallback_reply: null
+    concurrency: 8
+    timeout: 60
+    retries: 5
+    extra_body: {}
+    max_tokens: 128
+    revision: null
+    run: null
+    system: null
+systems: {}
+stages: {}
+metrics: {}
+callbacks: {}
+pairs:
+  count: null
+trainer:
+  accelerator: auto
+  devices: '1'
+  num_nodes: 1
+  strategy: auto
+  timeout_seconds: 1800
+  precision: auto
+  max_epochs: 10
+  max_steps: null
+  max_time: null
+  gradient_clip_val: 1.0
+  val_check_interval: null
+  val_examples: null
+  val_replies: 100
+  monitor: perplexity
+  monitor_subset: novel
+  patience: 3
+  checkpoint_minutes: 30
+  log_every_n_steps: 10
+  enable_progress_bar: true
+  deterministic: false
+  fast_dev_run: 0
+  profiler: null
+  detect_anomaly: false
+  compile: false
+logger:
+  name: csv
+  project: retort
+  entity: null
+  group: null
+  job_type: null
+  offline: false
+  log_text: null
+  log_model: false
