@@ -221,7 +221,7 @@ def _greedy_or_sample(
         stopping, continuing = ended.nonzero()[:, 0], (~ended).nonzero()[:, 0]
         ended_ids = torch.cat([rows.ids[stopping // draws], tokens[stopping, None]], dim=1)
         finish(examples[stopping // draws], ended_ids, totals[stopping])
-        if n > 1 and draws == 1:
+        if draws == 1:
             continuing = _with_fewest_moves(continuing, stopping)
         parents = continuing // draws
         examples, totals = examples[parents], totals[continuing]

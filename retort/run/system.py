@@ -7,6 +7,7 @@ the systems inside it.
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,10 @@ class System:
     def scorer(self) -> "System | None":
         """Return the system whose `score` gives this system's perplexity, or None."""
         return None if type(self).score is System.score else self
+
+    def in_conversation(self) -> AbstractContextManager[None]:
+        """Return a context manager within which most queries extend earlier ones, so work can be reused."""
+        return nullcontext()
 
     def later_stages(self) -> list[Stage]:
         """Return the analysis stages to run after testing."""

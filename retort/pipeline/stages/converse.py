@@ -5,9 +5,10 @@ speaks as the `user`, and is the partner or, in self-chat, the system again.
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 from conf.schema import MAX_CONVERSATION_TURNS
 from datamodules.queries import Query
@@ -57,31 +58,36 @@ class Converse(SystemStage):
         return super().file_hashes(run) | partner_hashes(run)
 
     def run(self, run: Run) -> Values:
-        name, settings, openings = self.system.name, run.config.conversations, openings_of(run)
-        path = run.folder.conversations(name)
-        conversations = ranks.on_first(
-            lambda: read_conversations(path) if path.exists() else [_begun(run, start) for start in openings]
-        )
+        name, is_self_chat = self.system.name, run.config.conversations.name == "self"
         system = Speaker(run.system_factories[name](), run)
-        speakers = {"assistant": system, "user": system if settings.name == "self" else run.cached(_partner)}
-        log.info("Conversing: %s with %s.", name, "itself" if settings.name == "self" else "the partner")
-        while due := _due_next(conversations, settings.turns):
+        other = system if is_self_chat else run.cached(_partner)
+        log.info("Conversing: %s with %s.", name, "itself" if is_self_chat else "the partner")
+        with system.base.in_conversation(), other.base.in_conversation():
+            self._take_turns(run, {"assistant": system, "user": other})
+        return {"partner": partner_identity(run)}
+
+    def _take_turns(self, run: Run, speakers: Mapping[str, "Speaker"]) -> None:
+        """Advance the saved conversations, or new ones, until all are finished. `speakers` is by role."""
+        name, openings = self.system.name, openings_of(run)
+        path = run.folder.conversations(name)
+        conversations = ranks.on_first(lambda: _saved_or_begun(run, path, openings))
+        while due := _due_next(conversations, run.config.conversations.turns):
             first = conversations[due[0]]
             role, title = _next_role(first), f"Conversing {name}, turn {len(first.replies) + 1}"
             queries = [_next_query(run, conversations[index], openings[index]) for index in due]
             try:
                 replies = speakers[role].replies(title, queries)
             except UserError as error:
+                speaker = name if speakers[role] is speakers["assistant"] else "The partner"
                 raise UserError(
-                    f"{name if speakers[role] is system else 'The partner'} failed. {error} The earlier "
-                    f"turns are saved, so you can also continue with resume=true run_dir={run.folder.path}."
+                    f"{speaker} failed. {error} The earlier turns are saved, so you can also continue with "
+                    f"resume=true run_dir={run.folder.path}."
                 ) from error
             for index, reply in zip(due, replies, strict=True):
                 messages = [*conversations[index].messages, {"role": role, "content": reply}]
                 conversations[index] = replace(conversations[index], messages=messages)
             if ranks.rank() == 0:
                 write_conversations(path, conversations)
-        return {"partner": partner_identity(run)}
 
     def publish(self, run: Run, scores: Scores) -> None:
         """Say how many turns are a fixed text, because a server refused to reply."""
@@ -130,6 +136,7 @@ class Speaker:
 
     def __init__(self, system: System, run: Run) -> None:
         self.system, self.run = system, run
+        self.base = next(system.layers())  # the system without its wrappers, such as kNN or a reranker
 
     @cached_property
     def _loaded(self) -> System:
@@ -144,7 +151,7 @@ class Speaker:
             return [reply.text for reply in replies]
 
         # The processes share a model's batches. Anything else runs once, so that no call is paid for twice.
-        return answer() if next(self.system.layers()).uses_model else ranks.on_first(answer)
+        return answer() if self.base.uses_model else ranks.on_first(answer)
 
 
 def _partner(run: Run) -> Speaker:
@@ -161,6 +168,13 @@ def _begun(run: Run, opening: Opening) -> Conversation:
         self_chat=run.config.conversations.name == "self",
         dialogue=None if opening.continuation is None else str(opening.id),
     )
+
+
+def _saved_or_begun(run: Run, path: Path, openings: Sequence[Opening]) -> list[Conversation]:
+    """Return each opening's conversation, as far as the file has it."""
+    lines = read_conversations(path) if path.exists() else []
+    saved = {(conversation.task, conversation.id): conversation for conversation in lines}
+    return [saved.get((opening.task, str(opening.id))) or _begun(run, opening) for opening in openings]
 
 
 def _next_role(conversation: Conversation) -> str:

@@ -1,6 +1,7 @@
 """The run's model as a system: from text to token ids, through a generator, and back."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from datamodules.queries import Query, by_task, examples_of
 from datamodules.settings import Task
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import EncodedSplit
+from lightning_modules.backbones.causal import Causal
+from lightning_modules.backbones.context_cache import ContextCache
 from lightning_modules.inference.generator import ConfiguredGenerator, Generator, Hypothesis
 from lightning_modules.inference.reranker import Candidate
 from lightning_modules.settings import DecodeSettings
@@ -177,6 +180,19 @@ class Model(GeneratorSystem):
     settings = ("decode", "trainer.precision")
     needs = ("fit",)
     uses_model = True
+
+    @contextmanager
+    def in_conversation(self) -> Iterator[None]:
+        """Let a causal model keep its keys and values between turns. A GPU has no memory to spare for it."""
+        model = loaded_model(self.run)
+        if not (isinstance(model.generator, Causal) and model.device.type == "cpu"):
+            yield
+            return
+        model.generator.context_cache = ContextCache()
+        try:
+            yield
+        finally:
+            model.generator.context_cache = None
 
     def later_stages(self) -> list[Stage]:
         return [ContextUse(), Lengths()]
