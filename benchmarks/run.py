@@ -24,6 +24,7 @@ NAMES = (
     "gpt_train_whole",
     "gpt_decode",
     "candidates",
+    "conversations",
     "decode",
     "decode_sorted",
     "decode_beam",

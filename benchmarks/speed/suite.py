@@ -12,6 +12,7 @@ from retort.run.folder import RunFolder
 from retrieval.index_choice import KEYS_PER_CENTROID
 from retrieval.mixing import Mixer
 from speed import causal
+from speed.conversations import compare_conversations
 from speed.decoding import PAPER, Decoders, described
 from speed.exemplars import time_exemplar_search
 from speed.hdld import compare_hdld
@@ -101,6 +102,10 @@ class Suite:
 
     def candidates(self) -> Figures:
         return in_own_process(causal.compare_candidates, self.steps)
+
+    def conversations(self) -> Figures:
+        run = RunFolder.open(self.run) if self.run else barely_tuned_gpt(self.work)
+        return in_own_process(compare_conversations, run, *((20, 10, 2) if self.quick else (200, 10, 8)))
 
     @cached_property
     def _decoders(self) -> Decoders:

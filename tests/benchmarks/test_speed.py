@@ -6,12 +6,14 @@ import pytest
 
 from retort.commands.exporting import export_run
 from speed.causal import compare_decoding
+from speed.conversations import compare_conversations
 from speed.decoding import PAPER, Decoders
 from speed.hdld import compare_hdld
 from speed.measuring import typical
 from speed.search import compare_exact, compare_indexes
 from speed.time_to_quality import trial
 from speed.training import retort_training, stock_training
+from tests.marks import for_release
 from tests.retort.real_runs import SMALL, train_here
 
 
@@ -38,6 +40,21 @@ def test_both_sides_of_gpt_decode_write_the_same_tokens(causal_folders):
     settings = ["model=gpt", f"model.pretrained={causal_folders['gpt2']}", "data.tasks=en-en", "data.limit=2"]
     ours = compare_decoding(9, [*settings, "decode.max_tokens=3"])["ours"]
     assert (ours["replies"], ours["same_tokens_as_generate"]) == (9, 1) and ours["tokens_per_reply"] > 1
+
+
+@pytest.mark.parametrize("family", ["llama", *for_release("gpt2")])
+def test_both_sides_of_conversations_write_the_same_transcripts(
+    causal_folders, family, tmp_path, without_report
+):
+    model = [
+        "model=gpt",
+        f"model.pretrained={causal_folders[family]}",
+        "data.labels=false",
+        "trainer.max_steps=0",
+    ]
+    figures = compare_conversations(train_here(tmp_path, *model, "knn=none", "data.test_examples=1"), 3, 4, 3)
+    assert figures["baseline"]["same_transcripts_as_retort"] == 1
+    assert figures["ours"]["conversations"] == 3 and figures["ours"]["tokens_per_turn"] > 1
 
 
 def test_both_sides_of_a_training_benchmark_take_full_steps(tmp_path, without_report):
