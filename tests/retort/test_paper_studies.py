@@ -30,13 +30,15 @@ TINY += ["data.limit=11", "decode.max_tokens=3", "decode.beams=1", "trainer.val_
         ("hdld_dailydialog_small", 3, 3),
         pytest.param("hdld_opensubtitles", 55, 44, marks=pytest.mark.release),
         pytest.param("retrieval_dailydialog_small", 5, 1, marks=pytest.mark.release),
+        pytest.param("conversations_dailydialog_small", 4, 1, marks=pytest.mark.release),
+        pytest.param("preferences_dailydialog_small", 10, 7, marks=pytest.mark.release),
     ],
 )
 def test_a_shipped_study_is_planned_without_a_download(tmp_path, monkeypatch, name, runs, fits):
     monkeypatch.setenv("RETORT_CACHE", str(tmp_path))
     plan, _ = study_here(name, tmp_path / "out", "--plan", "seeds=0")
     assert (plan["runs"], plan["fits"], plan["seconds"]) == (runs, fits, None)
-    assert not list(tmp_path.iterdir()) and len(shipped_studies()) == 6
+    assert not list(tmp_path.iterdir()) and len(shipped_studies()) == 8
 
 
 def english_corpus(folder, names):
@@ -75,6 +77,22 @@ def test_a_papers_study_makes_every_table_and_figure(
     text = shipped_studies()[name].read_text().replace("model: prophetchat", short)
     file.write_text(text.replace("[6e-5, 8e-5, 1e-4, 1.2e-4]", "[6e-5, 8e-5]"))
     check_every_exhibit(file, files, settings, tables, sheets, figures)
+
+
+@pytest.mark.release
+def test_the_conversation_study_shares_the_retrieval_studys_model_and_tests_every_claim(
+    tmp_path, causal_folders
+):
+    settings = [f"data.root={english_corpus(tmp_path, DAILYDIALOG)}", *TINY, "data.test_examples=8"]
+    settings.append("data.limit=48")  # a verdict needs at least 10 novel dialogues
+    settings.append(f"model.pretrained={causal_folders['gpt2']}")
+    study_here("retrieval_dailydialog_small", tmp_path / "out", "--row", "No retrieval", *settings)
+    judge = ROOT / "tests" / "retort" / "format_4" / "judge"
+    settings += [f"metrics.coherence.judge={judge}", "conversations.count=10", "conversations.turns=3"]
+    plan, _ = study_here("conversations_dailydialog_small", tmp_path / "out", "--plan", *settings)
+    assert (plan["runs"], plan["fits"]) == (4, 0)
+    summary, _ = study_here("conversations_dailydialog_small", tmp_path / "out", *settings)
+    assert len(summary["claims"]) == 7 and None not in [claim["gap"] for claim in summary["claims"]]
 
 
 def test_three_rows_of_a_papers_study_make_every_kind_of_exhibit(tmp_path):

@@ -1,0 +1,17 @@
+# Which way of decoding holds up best when a fine-tuned distilgpt2 talks to itself? Small enough for a CPU.
+# With the same --out, all rows share the models of the study that this one extends. `chat_quality` needs a
+# judge, so name one on the command line, as in metrics.coherence.judge=judges/dailydialog.
+extends: retrieval_dailydialog_small
+settings: {conversations: self, conversations.count: 100, metrics: coherence}
+rows:
+  Greedy decoding: {}
+  Sampling: {decode: sample}
+  kNN: {knn: tuned}
+  MBR reranking: {rerank: mbr}
+baseline: Greedy decoding
+metrics: [chat_quality, chat_repetition, chat_echo, chat_turns_to_loop, coherence, f1_gain]
+claims:
+  - {better: Sampling, than: Greedy decoding, in: [chat_repetition, chat_quality]}
+  - {better: kNN, than: Greedy decoding, in: [chat_repetition, chat_quality]}
+  - {better: MBR reranking, than: Greedy decoding, in: chat_repetition}
+  - {better: MBR reranking, than: [Greedy decoding, Sampling], in: chat_quality}
