@@ -18,7 +18,7 @@ REFERENCE = "reference"  # a system name that selects the reference responses
 _IMPORT_SETTINGS = ("name", "seed", "run_dir", "model.name", "model.file", "model.hash", "data.", "metrics.")
 
 # With `model=api`, these apply too.
-_API_SETTINGS = ("decode.", "exemplars.", "rerank.", "systems.")
+_API_SETTINGS = ("decode.", "exemplars.", "rerank.", "conversations.", "systems.")
 
 
 class Results:

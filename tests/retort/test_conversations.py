@@ -8,7 +8,6 @@ import signal
 import pytest
 import yaml
 
-from datamodules.queries import Query
 from evaluation.conversations.conversation import read_conversations
 from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
@@ -20,8 +19,9 @@ from retort.run.score_record import ScoreRecord
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from tests.processes import Process
-from tests.retort.real_runs import copy_of, eval_here, resume_here, retort, run_here, train_here
+from tests.retort.real_runs import ROOT, SMALL, copy_of, eval_here, resume_here, retort, run_here, train_here
 from tests.retort.test_llm_judge import completion, failure, server  # noqa: F401
+from tests.retort.test_manual import commands, exit_code
 
 # ruff: noqa: F811
 
@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("without_report")
 
 BASELINES = ("copy", "parrot", "random", "constant")
 QUICK = ["knn=none", "data.test_examples=2"]
+TWO_RANKS = ["trainer=ddp_cpu", "trainer.devices=2", "decode.batch_size=2"]
 
 
 def held(folder, system="model"):
@@ -111,26 +112,50 @@ def test_a_partner_replies_with_its_own_settings_between_the_systems_turns(learn
         assert turns[3::2] == partner.reply([turns[:3], turns[:5]])
 
 
-def test_a_kill_and_a_resume_with_another_batch_size_give_the_same_transcripts(
-    learned_run, sampling, tmp_path
+@pytest.mark.parametrize(
+    ("devices", "killed_in"),
+    [
+        # Two ranks write all of the model's conversations, and the first turns of `copy`'s.
+        (TWO_RANKS, "copy"),
+        pytest.param(TWO_RANKS, "model", marks=pytest.mark.release),
+        pytest.param([], "model", marks=pytest.mark.release),
+    ],
+)
+def test_two_ranks_a_kill_and_a_resume_with_other_batches_give_the_same_transcripts(
+    learned_run, sampling, tmp_path, devices, killed_in
 ):
     (settings, expected), folder = sampling, RunFolder(tmp_path / "run")
-    with Process("retort", "eval", learned_run.path, *settings, f"run_dir={folder.path}") as process:
-        process.wait_until(folder.conversations("model").exists)
+    with Process(
+        "retort", "eval", learned_run.path, *settings, *devices, f"run_dir={folder.path}"
+    ) as process:
+        process.wait_until(folder.conversations(killed_in).exists)
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-    assert "converse model" not in folder.read_record()["stages"]
-    resuming = {"resume": "true", "run_dir": str(folder.path), "decode.batch_size": "1"}
-    run_here(training_job(resuming, "", None, None))
+    assert f"converse {killed_in}" not in folder.read_record()["stages"]
+    resuming = ["resume=true", f"run_dir={folder.path}", "trainer=default", "decode.batch_size=1"]
+    run_here(training_job(parse_overrides(resuming), "", None, None))
     assert transcripts(folder) == expected
 
 
-def test_two_ranks_give_the_same_transcripts(learned_run, sampling, tmp_path):
+@pytest.mark.release
+def test_an_export_is_the_same_partner_as_its_run(learned_run, sampling, tmp_path):
     settings, expected = sampling
-    devices = ["trainer=ddp_cpu", "trainer.devices=2", "decode.batch_size=2"]
-    ended = retort("eval", learned_run.path, *settings, *devices, f"run_dir={tmp_path}")
-    assert ended.returncode == 0, ended.stderr
-    assert transcripts(RunFolder(tmp_path)) == expected
+    assert retort("export", learned_run.path, tmp_path / "export", "--knn").returncode == 0
+    exported = f"conversations.partner={tmp_path / 'export'}"
+    assert transcripts(eval_here(learned_run.path, tmp_path / "run", *settings, exported)) == expected
+
+
+@pytest.mark.release
+def test_a_run_for_both_directions_is_its_own_cross_lingual_partner(tmp_path):
+    trained = train_here(tmp_path / "run", *QUICK, "data.tasks=zh-en,en-zh")
+    settings = ["conversations=partner", f"conversations.partner={trained.path}", "conversations.turns=2"]
+    folder = eval_here(trained.path, tmp_path / "talk", *settings, "conversations.count=2")
+    dialogues, partner = open_run(folder.path).corpus.splits["test"], TrainedRun(trained.path)
+    assert [conversation.task for conversation in held(folder, "copy")] == ["zh-en"] * 2 + ["en-zh"] * 2
+    for conversation in held(folder, "copy"):
+        reads, writes = conversation.task.split("-")
+        context = [*dialogues[int(conversation.id)].utterances[writes][:2], conversation.replies[0]]
+        assert [texts(conversation)[3]] == partner.reply([context], task=f"{writes}-{reads}")
 
 
 def test_a_failing_partner_loses_no_turn_and_none_is_asked_for_again(server, tmp_path, monkeypatch):
@@ -272,11 +297,11 @@ def test_a_partners_training_data_gives_no_opening_and_a_changed_partner_counts(
 
 @pytest.mark.release
 @pytest.mark.parametrize("add_ons", [["exemplars=similar"], ["rerank=mbr", "rerank.candidates=2"]])
-def test_a_chat_model_goes_on_past_its_context_limit_and_after_empty_turns(causal_folder, tmp_path, add_ons):
+def test_a_chat_model_goes_on_past_its_context_limit(causal_folder, tmp_path, add_ons):
     model = [
         "model=gpt",
         f"model.pretrained={causal_folder}",
-        "data.source_tokens=64",
+        "data.source_tokens=80",
         "data.utterance_tokens=16",
     ]
     folder = train_here(tmp_path, *model, *QUICK, *add_ons, "conversations=self", "conversations.turns=16")
@@ -285,7 +310,28 @@ def test_a_chat_model_goes_on_past_its_context_limit_and_after_empty_turns(causa
         turns = texts(conversation)
         assert turns[2:] == trained.reply([turns[:length] for length in range(2, 18)])
     assert len(transcripts(folder)) == 2 + len(BASELINES) + 1
-    assert len(TrainedRun(folder.path).answer([Query("en-en", ("Hello", "", ""))])) == 1
+
+
+@pytest.mark.release
+def test_an_empty_reply_is_a_turn_like_any_other(causal_folder, server, tmp_path):
+    server.answer = lambda _: completion("")
+    settings = ["conversations=partner", *served(server), "conversations.count=2", "conversations.turns=3"]
+    folder = train_here(tmp_path / "run", "model=gpt", f"model.pretrained={causal_folder}", *QUICK, *settings)
+    assert [texts(conversation)[3::2] for conversation in held(folder)] == [["", ""]] * 2
+    assert [conversation.replies[1:] for conversation in held(folder, "parrot")] == [["", ""]] * 2
+
+
+@pytest.mark.release
+def test_the_manuals_commands_run(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("retort.launch.queue.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
+    server.answer = counting
+    for _, command, *words in commands(ROOT / "docs" / "conversations.md"):
+        if command in ("train", "eval", "compare"):
+            local = [word.replace("http://localhost:8080/v1", server.url) for word in words]
+            assert exit_code([command, *local, *(SMALL if command == "train" else ())]) == 0
+    assert len(list(tmp_path.glob("runs/*/conversations/knn.jsonl"))) == 3
+    assert sent_to(server, "qwen")[0][0] == ("system", "Make small talk in English, one sentence at a time.")
 
 
 def test_a_received_run_calls_its_partners_server_only_if_the_user_names_it(small_run, server, tmp_path):
