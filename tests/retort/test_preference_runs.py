@@ -2,8 +2,11 @@
 
 import json
 import math
+import re
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +27,7 @@ from tests.lightning_modules.preference_setups import dpo_settings, plain_dpo, p
 from tests.retort.fitted_runs import fit_here
 from tests.retort.on_ranks import COMPARABLE
 from tests.retort.real_runs import (
+    ROOT,
     SMALL,
     assert_same_results,
     copy_of,
@@ -32,10 +36,12 @@ from tests.retort.real_runs import (
     manuals_ideas,
     resume_here,
     retort,
+    run_here,
     train_here,
     weights,
 )
 from tests.retort.test_distributed import assert_same_training
+from tests.retort.test_manual import commands, exit_code
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
@@ -187,6 +193,24 @@ def test_the_manuals_loss_trains_and_its_run_is_tested_again_without_its_code(sm
     assert logged(run, "train/ipo")[-1] < 25 and scores(run)["preference_accuracy"] > 50
     again = eval_here(run.path, tmp_path / "again", "data.test_examples=5")
     assert "preference_accuracy" in scores(again) and "ipo" not in sys.modules
+
+
+@pytest.mark.release
+def test_the_manuals_first_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("retort.launch.queue.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    (tmp_path / "datamodules").symlink_to(ROOT / "datamodules")
+    page = ROOT / "docs" / "preferences.md"
+    subprocess.run(
+        ["bash", "-e", "-c", re.findall(r"```bash\n(.*?)```", page.read_text(), re.S)[0]], check=True
+    )
+    for _, *words in commands(page)[:2]:
+        assert exit_code(words) == 0
+    run = RunFolder(tmp_path / "runs" / "dpo")
+    assert (
+        scores(run)["preference_accuracy"] > 70 and "novel_preference_loss" in run.read_record()["validation"]
+    )
 
 
 def test_without_validation_pairs_the_last_checkpoint_is_kept(settings, pairs, tmp_path):
