@@ -29,7 +29,7 @@ def pairs(
 
     The results are cached in the run's folder, so a repeated command continues where the last one stopped.
 
-    Example: retort pairs runs/chats rerank=mbr --count 500 > pairs.jsonl
+    Example: retort pairs runs/chats rerank=mbr --count 500
     """
     with importing_libraries():
         import torch

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from retort.cli import app
 from retort.commands.pairs import pairs
 from retort.pipeline.stages.pairs import _best_and_worst
 from retort.pipeline.systems.mbr import Mbr, MbrOptions
@@ -16,7 +17,8 @@ from retort.run.opening import open_run
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from tests.retort.made_up_runs import command_output
-from tests.retort.real_runs import SMALL, copy_of, retort, train_here
+from tests.retort.real_runs import ROOT, SMALL, copy_of, retort, run_here, train_here
+from tests.retort.test_manual import commands, exit_code
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
@@ -160,6 +162,21 @@ def test_a_run_without_a_reranker_gets_the_command_that_adds_one(small_run):
         command_output(pairs, small_run.path)
     with pytest.raises(UserError, match="--task must be one of en-en, not de-de"):
         printed(small_run, "--task", "de-de")
+
+
+@pytest.mark.release
+def test_the_manuals_commands_train_on_a_runs_pairs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("retort.launch.queue.run_jobs", lambda jobs, _=1: run_here(*jobs) and 0)
+    listed = [
+        words[1:] for words in commands(ROOT / "docs/preferences.md") if "runs/first" in " ".join(words)
+    ]
+    first, (*make_pairs, _, file), second, compare = listed
+    assert exit_code([*first, *SMALL]) == 0
+    (tmp_path / file).write_text(command_output(app, *make_pairs))
+    assert exit_code([*second, *SMALL]) == 0
+    capsys.readouterr()
+    assert exit_code(compare) == 0 and "dpo" in capsys.readouterr().out
 
 
 @pytest.mark.release

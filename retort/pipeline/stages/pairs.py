@@ -97,7 +97,13 @@ def training_queries(run: Run, task: Task, count: int) -> list[Query]:
                 yield row
 
     shuffled = np.random.default_rng(run.config.seed).permutation(train.rows_by_task()[task])
-    return run.queries("train", sorted(islice(usable(shuffled), count)))
+    rows = sorted(islice(usable(shuffled), count))
+    if len(rows) < min(count, len(shuffled)):
+        log.info(
+            f"Only {len(rows):,} of the {len(shuffled):,} training contexts of {task} can be used. The "
+            "others are repeats, or overlap the validation or test data."
+        )
+    return run.queries("train", rows)
 
 
 def _context_key(examples: Examples, row: int) -> str:
@@ -164,7 +170,6 @@ class PairMaker:
                         "conversation_id": int(units[row]),
                         "labels": labels,
                         "id": query.id,
-                        "task": query.task,
                     }
                 )
         if not pairs:
