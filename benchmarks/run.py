@@ -22,6 +22,8 @@ NAMES = (
     "hdld",
     "gpt_train",
     "gpt_train_whole",
+    "dpo",
+    "dpo_reply_logits",
     "gpt_decode",
     "candidates",
     "conversations",

@@ -14,6 +14,8 @@ from retrieval.mixing import Mixer
 from speed import causal
 from speed.conversations import compare_conversations
 from speed.decoding import PAPER, Decoders, described
+from speed.dpo import SETTINGS as DPO_SETTINGS
+from speed.dpo import TokenPair, require_trl, retort_dpo, token_pairs, trl_dpo
 from speed.exemplars import time_exemplar_search
 from speed.hdld import compare_hdld
 from speed.inputs import barely_tuned_gpt, corpus_root, fine_tuned_bart, random_mbart_large
@@ -96,6 +98,27 @@ class Suite:
         """Compare with stock training on whole dialogues, instead of one response per sequence."""
         stock = in_own_process(causal.stock_training, 2 * self.steps, True)
         return _speed_comparison(self._retort_gpt_training, stock, "responses_per_second")
+
+    @cached_property
+    def _retort_dpo(self) -> Figures:
+        return in_own_process(retort_dpo, DPO_SETTINGS, self.steps)
+
+    @cached_property
+    def _token_pairs(self) -> list[TokenPair]:
+        return in_own_process(token_pairs, DPO_SETTINGS)
+
+    def _against_trl(self, reply_logits_only: bool) -> Figures:
+        require_trl()
+        trl = in_own_process(trl_dpo, DPO_SETTINGS, self._token_pairs, self.steps, reply_logits_only)
+        memory_ratio = self._retort_dpo["peak_gb"] / trl["peak_gb"]
+        return _speed_comparison(self._retort_dpo, trl, "pairs_per_second") | {"memory_ratio": memory_ratio}
+
+    def dpo(self) -> Figures:
+        return self._against_trl(reply_logits_only=False)
+
+    def dpo_reply_logits(self) -> Figures:
+        """Compare with a patched TRL that computes logits only for the replies, as TRL does on a GPU."""
+        return self._against_trl(reply_logits_only=True)
 
     def gpt_decode(self) -> Figures:
         return in_own_process(causal.compare_decoding, 64 if self.quick else 256)
