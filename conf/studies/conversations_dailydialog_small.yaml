@@ -1,6 +1,6 @@
 # Which way of decoding holds up best when a fine-tuned distilgpt2 talks to itself? Small enough for a CPU.
-# With the same --out, all rows share the models of the study that this one extends. `chat_quality` needs a
-# judge, so name one on the command line, as in metrics.coherence.judge=judges/dailydialog.
+# All rows reuse the models of the study that this one extends, if its runs/ are in the --out folder.
+# `chat_quality` needs a judge, so name one on the command line, as in metrics.coherence.judge=judges/dailydialog.
 extends: retrieval_dailydialog_small
 settings: {conversations: self, conversations.count: 100, metrics: coherence}
 rows:

@@ -16,7 +16,7 @@ def evaluate(
     jobs: Jobs = 1,
     config_dir: RunCodeDir = None,
 ) -> None:
-    """Test a trained model again with different decode, knn, rerank or metrics settings.
+    """Test a trained model again with other decode, knn, rerank, conversations or metrics settings.
 
     The results go into a new run folder. To tune these settings on validation data,
     add data.evaluate_on=valid.
