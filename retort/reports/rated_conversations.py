@@ -79,11 +79,16 @@ def _messages_in(values: Mapping[str, Any], reader: MessageReader) -> list[dict[
     """Read the messages in any form that `data=custom` reads, provided that they have chat roles."""
     advice = 'Give a list of messages such as {"role": "assistant", "content": "Hello."}.'
     try:
-        messages = reader.messages(0, reader.turns_in(values["messages"]) or [])
+        items = reader.turns_in(values["messages"]) or []
+        messages = reader.messages(0, items)
     except BadRecord as error:  # its advice is about the settings of data=custom
         raise BadRecord(f"cannot read the messages {shown(values['messages'])}. {advice}") from error
     if not messages:
         raise BadRecord(f"there are no messages in {shown(values['messages'])}. {advice}")
+    for item in items:
+        # A corpus may have such messages, for photos. Here they would be scored as empty turns.
+        if isinstance(item, dict) and not (reader.layout(item).text or reader.layout(item).calls):
+            raise BadRecord(f"the message {shown(item)} has no content. {advice}")
     chat_messages = []
     for number, message in enumerate(messages, start=1):
         if message.role is None:

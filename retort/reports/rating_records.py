@@ -51,9 +51,10 @@ class FieldNames:
             raise BadRecord(f"this is not a record with {needed}.")
         for name in self.required:
             if fold_name(self.names[name]) not in record:
+                alternative = ", or name a whole conversation with --messages" if name == "context" else ""
                 raise BadRecord(
                     f"there is no {self.names[name]}. The fields are:{fields_shown(record.written)}"
-                    f"Name the right one with --{name}."
+                    f"Name the right one with --{name}{alternative}."
                 )
         return {name: record.get(fold_name(field)) for name, field in self.names.items()}
 

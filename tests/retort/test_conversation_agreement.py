@@ -163,6 +163,7 @@ def test_messages_beside_a_reply_are_not_a_rated_conversation(tmp_path):
         ({"messages": ["Hi.", "Hello."]}, "message 1 has no role"),
         ({"messages": [*chat("Hi."), {"role": "Eliza", "content": "Oh?"}]}, "message 2 has the role 'eliza'"),
         ({"messages": [{"role": "assistant", "said": "Oh?"}]}, "cannot read the messages"),
+        ({"messages": [*chat("Hi."), {"role": "assistant"}]}, "the message .* has no content"),
         ({"messages": chat("Hi.")}, "this conversation has no turn to score"),
         ({"opening": 5}, "opening must"),
         ({"self_chat": "maybe"}, "self_chat must"),
