@@ -15,6 +15,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, BertConfig, BertModel, BertTokenizer, RobertaConfig, RobertaModel
 
+from benchmarks.trivial_bots import PEOPLE, scores_by_bot
 from evaluation.judge.judge import Judge
 from evaluation.learned import bertscore
 from evaluation.learned.bertscore import BertScore, BertScoreOptions
@@ -84,6 +85,19 @@ def test_a_trained_judge_prefers_the_references_and_scores_each_reply_by_itself(
     alone = [metric.values(Replies([row]))[0] for row in rows]
     assert fmean(alone) == pytest.approx(scores["random"], abs=1e-3)
     assert metric.values(Replies([replace(rows[0], prediction=" ")])) == [0]
+
+
+def test_chat_quality_puts_trivial_bots_below_people(coherence):
+    splits = demo_corpus(None).splits
+    dialogues = [dialogue.utterances["en"] for dialogue in splits["valid"][:30]]
+    responses = [text for dialogue in splits["train"] for text in dialogue.utterances["en"][1:]]
+    chat_quality = Coherence(CoherenceOptions(coherence[1].partition("=")[2])).for_conversations()
+    means = {
+        name: scores.mean() for name, scores in scores_by_bot(chat_quality, dialogues, responses).items()
+    }
+    people = means.pop(PEOPLE)
+    assert {"parrot", "constant", "stock questions"} <= means.keys()
+    assert max(means.values()) < people, means
 
 
 def test_a_judge_scores_the_same_replies_only_once(coherence, tmp_path, monkeypatch):
