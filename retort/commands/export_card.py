@@ -103,8 +103,8 @@ def language_tag(tokenizer: DialogueTokenizer, language: str) -> str:
 
 def _hub_metadata(config: Config, corpus: _Corpus, knn: bool, has_additions: bool) -> ModelCardData:
     pretrained = config.model.pretrained
-    # A base model, or dialogues from `retort add`, may have stricter terms. The card must not say MIT then.
-    has_further_terms = bool(pretrained) or has_additions
+    # A base model, preference pairs or added dialogues may have stricter terms, which rule out MIT.
+    has_further_terms = bool(pretrained or config.data.preferences) or has_additions
     tags = {"dialogue": True, "retort": True, "dpo": config.model._target_ == _DPO, "knn-chat": knn}
     return ModelCardData(
         library_name="transformers",
