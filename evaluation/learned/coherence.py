@@ -44,7 +44,7 @@ class Coherence(ConversationMetric):
         """Score each reply against the utterances before it. A reply that opens its dialogue gets None."""
         judge, with_context = self.judge.to(best_device()), [row for row in replies if row.utterances]
         contexts, texts = [row.utterances for row in with_context], [row.prediction for row in with_context]
-        scores = iter(judge.scores(contexts, texts) if with_context else ())
+        scores = iter(judge.cached_scores(contexts, texts) if with_context else ())
         return [next(scores) if row.utterances else None for row in replies]
 
     def counts(self, replies: Replies) -> list[tuple[float, int]]:
