@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -79,6 +80,18 @@ def test_a_stopped_command_continues_with_another_batch_size_and_count(
     assert len(ranked) == 13 and len(set(ranked)) == 12
     assert printed(run, "--count", 12) == unbroken and len(ranked) == 13
     assert printed(run, "--count", 12, "decode.seed=5") != unbroken and len(ranked) == 25
+
+
+def test_editing_a_custom_generator_outdates_the_cached_pairs(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    code = tmp_path / "hooked_method.py"
+    code.write_text("from tests.retort.ideas import Hooked\nclass Idea(Hooked): ...\n")
+    settings = ["model._target_=hooked_method.Idea", "data.limit=3", "knn=none", "decode.max_tokens=3"]
+    run = train_here(tmp_path / "run", *settings, config_dir=tmp_path)
+    for edit, caches in (("", 1), ("", 1), ("EDITED = True\n", 2)):
+        code.write_text(code.read_text() + edit)
+        printed(run, "--count", 4, "--config-dir", tmp_path)
+        assert len(list(run.pair_cache.iterdir())) == caches
 
 
 @pytest.mark.parametrize(

@@ -20,18 +20,19 @@ from datamodules.queries import Query
 from datamodules.settings import Task
 from lightning_modules.training import ranks
 from retort.config.values import Values
+from retort.pipeline.stages.fit import Fit
 from retort.pipeline.stages.test import SystemStage, answer_queries
 from retort.run.fingerprint import Fingerprint
 from retort.run.run import Run
 from retort.run.system import System
 from retort_core.errors import UserError
-from retort_core.files import content_hash, text_hash, write_text
+from retort_core.files import text_hash, write_text
 from retort_core.json_values import json_line
 from retort_core.text import spelling
 
 log = logging.getLogger(__name__)
 
-DEFAULT_COUNT = 1000  # of training contexts, for `retort pairs` and for a study
+DEFAULT_COUNT = 1000  # how many training contexts `retort pairs` and a study draw by default
 
 
 class Preference(NamedTuple):
@@ -70,7 +71,7 @@ class Pairs(SystemStage):
 
 
 def reranked_model(run: Run, advice: str) -> str:
-    """Return the name of the system that makes pairs: the reranker on the model without other add-ons."""
+    """Return the name of the system that makes pairs: the model with its reranker and no other add-on."""
     if run.config.rerank._target_ is None:
         raise UserError(f"Pairs come from a reranker, and this run has none. {advice}")
     return f"model+{run.config.rerank.name}"
@@ -88,6 +89,7 @@ def training_queries(run: Run, task: Task, count: int) -> list[Query]:
     trained_on = [dialogue for dialogue in train.dialogues if not dialogue.added]
     uncopied = set(map(id, deduplicated(trained_on, held_out, replace(settings, dedupe=True))))
     held_out_examples = Examples.cut(held_out, [task], "all")
+    # The held-out contexts, and later also the contexts that have been drawn.
     taken = {_context_key(held_out_examples, row) for row in range(len(held_out_examples))}
 
     def usable(rows: Iterable[int]) -> Iterable[int]:
@@ -120,10 +122,12 @@ class PairMaker:
     def __init__(self, system: Any) -> None:  # importing its class, `Reranked`, would be circular
         self.system, self.run = system, system.run
         stage, run = Pairs(system), system.run
-        hashes = stage.file_hashes(run) | {"weights": content_hash(run.folder.best_checkpoint)}
+        hashes = stage.file_hashes(run)
+        if run.has_model:  # this hash covers the weights, and the code of any custom generator
+            hashes["model"] = text_hash(Fit(run.values).result_hash(run))
         inputs = Fingerprint.of(run.values, stage.candidate_settings, hashes, None, {"pairs": stage.revision})
         self.cache_name = text_hash(json.dumps([inputs.digest, run.precision, system.reranker.tuned]))[:16]
-        # The result for each query's number. None means that the reranker preferred no candidate.
+        # Each ranked context's pair, by its row in the training split. None means that it gave no pair.
         self.preferences: dict[int, Preference | None] = ranks.on_first(self._read_cache)
 
     def unranked(self, queries: Sequence[Query]) -> list[Query]:
@@ -195,7 +199,7 @@ class PairMaker:
 
 
 def _best_and_worst(texts: Sequence[str], scores: np.ndarray) -> Preference | None:
-    """Return the best text, and the worst that has other words and a lower score. Blank texts are skipped."""
+    """Return the best text, and the worst text with different words and a lower score. Skip blank texts."""
     ranked = [index for index in np.argsort(-scores, kind="stable") if texts[index].strip()]
     for index in reversed(ranked):
         best = ranked[0]
