@@ -1,8 +1,12 @@
 # Which way of decoding holds up best when a fine-tuned distilgpt2 talks to itself? Small enough for a CPU.
+# Train the judge first: retort judge data=dailydialog run_dir=judges/dailydialog
 # All rows reuse the models of the study that this one extends, if its runs/ are in the --out folder.
-# `chat_quality` needs a judge, so name one on the command line, as in metrics.coherence.judge=judges/dailydialog.
 extends: retrieval_dailydialog_small
-settings: {conversations: self, conversations.count: 100, metrics: coherence}
+settings:
+  conversations: self
+  conversations.count: 100
+  metrics: coherence  # also gives conversations their chat_quality
+  metrics.coherence.judge: judges/dailydialog
 rows:
   Greedy decoding: {}
   Sampling: {decode: sample}

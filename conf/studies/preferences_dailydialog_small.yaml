@@ -1,13 +1,15 @@
 # Can training on MBR's choices give greedy decoding the gain of MBR? Small enough for a CPU.
-# Greedy and MBR share the models of the study that this one extends. Name a judge for `coherence` on the
-# command line, as in metrics.coherence.judge=judges/dailydialog. The judge only scores the test replies.
+# Train the judge first: retort judge data=dailydialog run_dir=judges/dailydialog
+# The judge only scores the test replies. It takes no part in making pairs or in choosing a learning rate.
+# Greedy and MBR reuse the models of the study that this one extends, if its runs/ are in the --out folder.
 extends: retrieval_dailydialog_small
-settings: {metrics: coherence, pairs.count: 1200}
+settings: {metrics: coherence, metrics.coherence.judge: judges/dailydialog, pairs.count: 1200}
 seeds: [0, 1, 2]
 search: {by: f1_gain, seeds: [0]}
 rows:
   Greedy: {}
   MBR: {rerank: mbr}
+  # Both rows below train for one epoch on the same pairs, with the same batches and the same grid.
   Trained on winners: &on_pairs
     model_from: MBR
     pairs_from: MBR

@@ -124,7 +124,7 @@ class RunBuilder:
         if len(row.variants) == 1:
             (variant,) = row.variants
         elif variant not in row.variants:
-            raise UserError(f"{role} names {row.name}, which has another `each`. Give both rows the same.")
+            raise UserError(f"{role} names {row.name}, whose `each` differs. Give both rows the same `each`.")
         if seed in self.study.seeds:
             return self._test_runs[row.name, variant][self.study.seeds.index(seed)]
         # Only the child's search has this seed, so the parent is run for it too, but is not tested.
@@ -145,7 +145,7 @@ class RunBuilder:
     def _validation_configs(
         self, overrides: Overrides, seeds: Sequence[int], kept_metric: str | None
     ) -> Iterator[Values]:
-        """Yield the config for each seed, for a run that is scored on the validation split."""
+        """Yield each seed's config for scoring on the validation split. `kept_metric` ranks such runs."""
         for values in self._configs(overrides | {"data.evaluate_on": "valid"}, seeds):
             values["conversations"] = candidate_conversations(values, kept_metric)
             # Extra metrics may be slow or cost money, so keep only the one that ranks the candidates. If
@@ -215,5 +215,6 @@ def _output_path(parent: StudyRun, role: str, tasks: Sequence[str]) -> Path:
     """Return the parent's folder for `model_from`, or for `pairs_from` its file of pairs for the one task."""
     if role == "model_from":
         return parent.folder.path
-    require_choice(f"With {role}, data.tasks", ", ".join(tasks), parent.values["data"]["tasks"])
-    return parent.folder.pairs(tasks[0])
+    (task,) = tasks  # `data.preferences` allows only one task
+    require_choice(f"With {role}, data.tasks", task, parent.values["data"]["tasks"])
+    return parent.folder.pairs(task)

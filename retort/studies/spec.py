@@ -340,6 +340,15 @@ def _check_parents(file: _StudyFile) -> None:
         raise UserError(f"model_from and pairs_from must not form a cycle, but {cycle}.") from error
 
 
+def _without_replaced_metrics(settings: Overrides, typed: Overrides) -> Overrides:
+    """Drop the file's options for any metric that `metrics=` on the command line switches off."""
+    in_file, in_use = (
+        parsed(source.get("metrics", ""), list[str]) or [] for source in (settings, settings | typed)
+    )
+    switched_off = [f"metrics.{name}" for name in in_file if name not in in_use]
+    return {key: value for key, value in settings.items() if not is_under(key, switched_off)}
+
+
 def _row(name: str, file: _StudyFile, typed: Overrides, ranked_by: str) -> StudyRow:
     row = file.rows[name]
     row_settings: Overrides = row.model_extra or {}
@@ -352,10 +361,11 @@ def _row(name: str, file: _StudyFile, typed: Overrides, ranked_by: str) -> Study
         from_parents["model.revision"] = "null"
     overridden = {*typed, *row_settings, *grid, *from_parents}
     each_values = {key: values or ["null"] for key, values in each.items() if key not in overridden}
-    settings = file.settings | row_settings
+    settings = _without_replaced_metrics(file.settings | row_settings, typed)
     if any(other.pairs_from == name for other in file.rows.values()):
         settings = {"pairs.count": str(DEFAULT_COUNT)} | settings
-    elif "pairs.count" not in row_settings:  # a count for all rows is meant for those whose pairs are used
+    elif "pairs.count" not in row_settings:
+        # No row uses this row's pairs, so it makes none, even if the study sets a count for all rows.
         settings.pop("pairs.count", None)
         typed = {key: value for key, value in typed.items() if key != "pairs.count"}
     for group in CODE_GROUPS:

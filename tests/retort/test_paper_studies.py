@@ -5,6 +5,7 @@ import csv
 import pytest
 import yaml
 
+from retort.studies.runner import StudyRunner
 from retort.studies.spec import shipped_studies
 from tests.retort.real_runs import ROOT, SMALL
 from tests.retort.small_studies import study_here
@@ -39,6 +40,27 @@ def test_a_shipped_study_is_planned_without_a_download(tmp_path, monkeypatch, na
     plan, _ = study_here(name, tmp_path / "out", "--plan", "seeds=0")
     assert (plan["runs"], plan["fits"], plan["seconds"]) == (runs, fits, None)
     assert not list(tmp_path.iterdir()) and len(shipped_studies()) == 8
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "conversations_dailydialog_small",
+        pytest.param("preferences_dailydialog_small", marks=pytest.mark.release),
+    ],
+)
+def test_a_studys_scores_stay_current_on_a_machine_without_its_judge(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("RETORT_CACHE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+    def last_run(**overrides):
+        return StudyRunner(name, {"seeds": "0"} | overrides, tmp_path / "out", None).runs[-1]
+
+    judge = ROOT / "tests" / "retort" / "format_4" / "judge"
+    as_run = last_run(**{"metrics.coherence.judge": str(judge)}).planned.fingerprint
+    assert as_run.has_hashed("metrics.coherence.judge")
+    assert last_run().planned.fingerprint.differences(as_run) == []
+    assert last_run(metrics="none").values["metrics"] == {}
 
 
 def english_corpus(folder, names):

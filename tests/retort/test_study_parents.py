@@ -161,10 +161,11 @@ def test_each_variant_builds_on_the_same_variant_or_on_the_only_one(tmp_path):
             {"MBR": MBR | {"pairs.count": "null"}, "A": ON_MBR},
             "pairs_from names a row that has pairs.count=null.",
         ),
+        ({"MBR": MBR, "A": ON_MBR | {"data.tasks": ["en-en", "de-de"]}}, "must be a single task"),
         ({"MBR": MBR, "A": ON_MBR | {"data.tasks": "de-de"}}, "data.tasks must be one of en-en, not de-de."),
         (
             {"MBR": MBR | {"each": {"data.tasks": ["en-en", "de-de"]}}, "A": ON_MBR},
-            "In the row A: model_from names MBR, which has another `each`.",
+            "In the row A: model_from names MBR, whose `each` differs.",
         ),
     ],
 )
