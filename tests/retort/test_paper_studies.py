@@ -29,6 +29,7 @@ TINY += ["data.limit=11", "decode.max_tokens=3", "decode.beams=1", "trainer.val_
         pytest.param("xdailydialog_small", 6, 3, marks=pytest.mark.release),
         pytest.param("hdld_dailydialog", 80, 64, marks=pytest.mark.release),
         ("hdld_dailydialog_small", 3, 3),
+        pytest.param("hdld_replication", 12, 12, marks=pytest.mark.release),
         pytest.param("hdld_opensubtitles", 55, 44, marks=pytest.mark.release),
         pytest.param("retrieval_dailydialog_small", 5, 1, marks=pytest.mark.release),
         pytest.param("conversations_dailydialog_small", 4, 1, marks=pytest.mark.release),
@@ -39,7 +40,7 @@ def test_a_shipped_study_is_planned_without_a_download(tmp_path, monkeypatch, na
     monkeypatch.setenv("RETORT_CACHE", str(tmp_path))
     plan, _ = study_here(name, tmp_path / "out", "--plan", "seeds=0")
     assert (plan["runs"], plan["fits"], plan["seconds"]) == (runs, fits, None)
-    assert not list(tmp_path.iterdir()) and len(shipped_studies()) == 8
+    assert not list(tmp_path.iterdir()) and len(shipped_studies()) == 9
 
 
 @pytest.mark.parametrize(
