@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -336,7 +336,7 @@ class TrainingSteps:
 
     def __init__(self, data: DialogueData, spec: BatchSpec) -> None:
         self.data, self.costs, self.device = data, spec.costs, spec.device
-        # With `data.preferences`, every method trains on that file's pairs, if only on their chosen replies.
+        # With `data.preferences`, every method trains on that file, even one that ignores rejected replies.
         self.name = data.divided.split_of_pairs("train")
         self.split = data.encoded(self.name).viewed(spec.views)
         rows = self.split.usable_rows()
@@ -375,30 +375,46 @@ class TrainingSteps:
         token_budget = self.costs.tokens(settings.device_tokens)
         token_budget = min(token_budget, self.costs.enough_tokens or token_budget)
         label_kinds = len(split.layout.labels)
-        # A preference loss compares with a reference model's values, which are computed once for each input.
+        # The reference model scores each pair only once, so a pair's input must not change between epochs.
         label_dropout = 0 if split.views.rejected else settings.label_dropout
         hidden = hidden_labels(len(split.examples), label_kinds, label_dropout, self.data.seed, number)
         for position, step in enumerate(self.sampler.epoch(number)[start:], start=start + 1):
             rank_batches = share_out(step, lengths, rank, ranks, token_budget, self.costs)
             chosen = map(self.sequences.rows, rank_batches or [step[:1]])
             batches = [split.training_batch(rows, hidden[rows]) for rows in chosen]
-            self._set_weights(batches, step, is_filler=not rank_batches)
+            totals = StepTotals.of(split, self.sequences.rows(step), lengths[step])
+            for batch in batches:
+                batch.split, batch.filler = self.name, not rank_batches
+                totals.weigh(batch)
             yield Step(batches, number + position / len(self))
 
-    def _set_weights(self, batches: list[Batch], step: np.ndarray, is_filler: bool) -> None:
-        """Weigh each token or pair by 1 / the step's total on all devices, or by 0 in a dummy batch."""
-        # Column 1 of `lengths` counts the tokens of the responses and of any rejected replies. Column 3
-        # counts the target tokens of the backward direction.
-        totals, share, rejected_tokens = self.lengths[step].sum(axis=0).tolist(), 0 if is_filler else 1, 0
-        if self.split.views.rejected:
-            rejected_tokens = int(self.split.rejected.lengths(self.sequences.rows(step)).sum())
-        for batch in batches:
-            batch.split, batch.filler = self.name, is_filler
-            batch.forward.token_weight = share / (totals[1] - rejected_tokens)
-            if batch.backward is not None:
-                batch.backward.token_weight = share / totals[3]
-            if batch.rejected is not None:
-                batch.rejected.token_weight, batch.pair_weight = share / rejected_tokens, share / len(step)
+
+class StepTotals(NamedTuple):
+    """The numbers of target tokens and of examples in an optimiser step, over all devices."""
+
+    examples: int
+    response_tokens: int
+    rejected_tokens: int
+    backward_tokens: int
+
+    @classmethod
+    def of(cls, split: EncodedSplit, rows: np.ndarray, lengths: np.ndarray) -> "StepTotals":
+        """Count the examples `rows`. `lengths` has their token counts, as from `split.lengths`."""
+        # Column 1 counts the tokens of the responses and of any rejected replies. Column 3 counts the target
+        # tokens of the backward direction.
+        totals = lengths.sum(axis=0).tolist()
+        rejected = int(split.rejected.lengths(rows).sum()) if split.views.rejected else 0
+        return cls(len(rows), totals[1] - rejected, rejected, totals[3] if split.views.backward else 0)
+
+    def weigh(self, batch: Batch) -> None:
+        """Weigh each token or pair of the batch by 1 / the step's total, or by 0 in a dummy batch."""
+        share = 0 if batch.filler else 1
+        batch.forward.token_weight = share / self.response_tokens
+        if batch.backward is not None:
+            batch.backward.token_weight = share / self.backward_tokens
+        if batch.rejected is not None:
+            batch.rejected.token_weight = share / self.rejected_tokens
+            batch.pair_weight = share / self.examples
 
 
 def built_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:

@@ -276,7 +276,9 @@ class DividedCorpus:
 
     @cached_property
     def training_labels(self) -> TrainingLabels:
-        return TrainingLabels.of(self.examples["train"], self.settings)
+        # With `data.preferences`, the model knows the corpus's labels only if an ancestor run trained on it.
+        split = "train" if self.corpus.inherits_train else self.split_of_pairs("train")
+        return TrainingLabels.of(self.examples[split], self.settings)
 
     def told_labels(self, split: str) -> list[str]:
         """Return the kinds of label whose true values the model is given in this split."""

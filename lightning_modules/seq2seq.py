@@ -222,10 +222,8 @@ class Seq2Seq(MultiPassModule):
         """Apply the output layer to `backbone.pair_states(batch)`, and sum each reply's log-probabilities."""
         assert batch.rejected is not None
         chosen, rejected = batch.forward.target, batch.rejected.target
-        tokens, chunk_tokens = (
-            torch.cat([chosen.tokens, rejected.tokens]),
-            self._chunk_tokens(chosen, rejected),
-        )
+        tokens = torch.cat([chosen.tokens, rejected.tokens])
+        chunk_tokens = self._chunk_tokens(chosen, rejected)
         per_token = -chunked_losses(self.backbone, states, tokens, chunk_tokens=chunk_tokens)
         return chosen.row_sums(per_token[: chosen.count]), rejected.row_sums(per_token[chosen.count :])
 

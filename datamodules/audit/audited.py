@@ -153,9 +153,9 @@ class AuditedCorpus:
         train, attached = self.splits["train"], self.splits.get(PAIR_SPLITS["train"], [])
         if not (extra := extra_training_dialogues(self.splits)):
             return self
-        # A prompt that was cut from a training dialogue has already been audited as part of that dialogue. On
-        # its own, it would seem to be paraphrased more often, since short texts reach high cosines by chance.
-        # So pairs on such prompts are only searched for near copies.
+        # A prompt that was cut from a training dialogue has already been audited as part of that dialogue.
+        # Alone, it would give false paraphrases, since short texts reach high cosines by chance. So pairs
+        # with such prompts are only searched for near copies.
         new_text = extra_training_dialogues(
             self.splits | {PAIR_SPLITS["train"]: on_new_prompts(attached, train)}
         )
@@ -360,10 +360,8 @@ def deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: Data
 
     With `data.dedupe=novel`, those that a held-out dialogue paraphrases are removed too.
     """
-    groups, same_prompts = (
-        {dialogue.group for dialogue in held_out} - {None},
-        with_prompts_of(held_out, train),
-    )
+    groups = {dialogue.group for dialogue in held_out} - {None}
+    same_prompts = with_prompts_of(held_out, train)
     train = [
         dialogue
         for number, dialogue in enumerate(train)
@@ -372,10 +370,14 @@ def deduplicated(train: list[Dialogue], held_out: list[Dialogue], settings: Data
     train = _without_overlap(train, held_out, settings)
     if not any(dialogue.rejected for dialogue in train):
         return train
-    # A preference pair is also removed if its rejected reply overlaps a held-out dialogue.
-    rejected = list(map(ending_in_rejected, train))
-    kept = set(map(id, _without_overlap(rejected, held_out, settings)))
-    return [dialogue for dialogue, other in zip(train, rejected, strict=True) if id(other) in kept]
+    # Preference pairs are checked with either reply, and in each language, since a pair may mix two.
+    for language in train[0].utterances:
+        for with_rejected in (False, True):
+            versions = map(ending_in_rejected, train) if with_rejected else train
+            texts = [Dialogue({language: version.utterances.get(language, ())}) for version in versions]
+            kept = set(map(id, _without_overlap(texts, only_in_language(language, held_out), settings)))
+            train = [dialogue for dialogue, text in zip(train, texts, strict=True) if id(text) in kept]
+    return train
 
 
 def _without_overlap(

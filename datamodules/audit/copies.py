@@ -40,14 +40,16 @@ def copies_of(
 def _by_language(others: Sequence[Dialogue], held_out: Sequence[Dialogue]) -> dict[str, list[Dialogue]]:
     """Group `others` by the languages in which they are audited.
 
-    A parallel corpus says the same in every language, so auditing one language is enough. Dialogues from
-    `retort add` are audited in every language, because a user's translations may differ in content.
+    A parallel corpus says the same in every language, so auditing one language is enough. Two kinds of
+    dialogue are audited in every language. In those from `retort add`, a user's translations may differ in
+    content. A cross-lingual preference pair has one text, which mixes its languages and is filed under both.
     """
     languages = {language for dialogue in held_out for language in dialogue.utterances}
     grouped: dict[str, list[Dialogue]] = {}
     for dialogue in others:
         shared = sorted(languages.intersection(dialogue.utterances))
-        for language in shared if dialogue.added or not shared else [audit_language(shared)]:
+        is_parallel = not dialogue.added and len(set(map(tuple, dialogue.utterances.values()))) > 1
+        for language in [audit_language(shared)] if shared and is_parallel else shared:
             grouped.setdefault(language, []).append(dialogue)
     return grouped
 

@@ -105,10 +105,8 @@ def grouped_by_prompt(dialogues: list[Dialogue]) -> list[Dialogue]:
     """Make a group of the preference pairs that share a prompt. Pairs in a larger group stay in that one."""
     if not any(prompts := list(map(prompt_of, dialogues))):
         return dialogues
-    prompt_counts, group_sizes = (
-        Counter(filter(None, prompts)),
-        Counter(dialogue.group for dialogue in dialogues),
-    )
+    prompt_counts = Counter(filter(None, prompts))
+    group_sizes = Counter(dialogue.group for dialogue in dialogues)
     return [
         replace(dialogue, group=f"prompt {text_hash(json.dumps(prompt))[:16]}")
         if prompt

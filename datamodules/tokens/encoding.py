@@ -68,7 +68,7 @@ class Utterances(NamedTuple):
 
 
 class RejectedReplies(NamedTuple):
-    """A split's rejected replies, and the numbers of examples that are no usable pairs."""
+    """A split's rejected replies, and counts of the examples that cannot be used as pairs."""
 
     targets: dict[int, np.ndarray]  # each usable pair's rejected reply, by row
     missing: int  # examples without a rejected reply
@@ -77,7 +77,7 @@ class RejectedReplies(NamedTuple):
 
     @property
     def left_out(self) -> str:
-        """A sentence that counts the examples that are no usable pairs."""
+        """A sentence that counts the examples that cannot be used as pairs."""
         counts = {
             "without a rejected reply": self.missing,
             "with an empty reply": self.empty,
@@ -91,7 +91,7 @@ class RejectedReplies(NamedTuple):
         return np.array(sorted(self.targets), np.int64)
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
-        """Return the number of tokens in each row's rejected reply, or 0 if the row is no usable pair."""
+        """Return the number of tokens in each row's rejected reply, or 0 if the row is not a usable pair."""
         return np.array([len(self.targets.get(row, ())) for row in rows.tolist()], np.int32)
 
 
@@ -144,12 +144,8 @@ class EncodedSplit:
     """
 
     def __init__(self, examples: Examples, tokenizer: DialogueTokenizer, settings: DataSettings) -> None:
-        self.examples, self.tokenizer, self.layout, self.views = (
-            examples,
-            tokenizer,
-            tokenizer.layout,
-            Views(),
-        )
+        self.examples, self.views = examples, Views()
+        self.tokenizer, self.layout = tokenizer, tokenizer.layout
         self.settings, self.limits = settings, settings.limits(self.layout.limits)
         self.labelled, limits = settings.labels and bool(self.layout.labels), self.limits
         self.text = {

@@ -135,7 +135,7 @@ class Backbone(Generator):
 
     @property
     def pair_memory_factor(self) -> float:
-        """The most memory that `pair_states` needs, relative to one reply that is as long as both."""
+        """The most memory that `pair_states` needs, relative to `target_states` on the two replies joined."""
         return 2
 
     @property

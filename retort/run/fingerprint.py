@@ -99,7 +99,8 @@ class Fingerprint:
         entries = record["stages"]
         names = with_needs({name: entry["needs"] for name, entry in entries.items()}, ["prepare", *stages])
         hashes = record.get("data", {}).get("hashes", {})
-        training_data = "+".join(hashes[split][:8] for split in ("train", "earlier") if split in hashes)
+        train, rejected, earlier = ((hashes.get(key) or "")[:8] for key in ("train", "rejected", "earlier"))
+        training_data = "+".join(filter(None, [train + rejected, earlier]))
         parts = [cls.from_json(entries[name]).as_read() for name in names]
         return cls.merged([*parts, cls(files={TRAINING_DATA: training_data or None})])
 

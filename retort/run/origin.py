@@ -84,7 +84,7 @@ def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
 
     The parts are the splits, the extra `references`, `trained` (the training split without the dialogues from
     `retort add`) and `earlier` (the training data of the runs that the model was fine-tuned from). `turns` is
-    the setting `data.turns`.
+    the setting `data.turns`. `hashes` has the key `rejected` if the training split has rejected replies.
     """
     train = [dialogue for dialogue in corpus.splits["train"] if not dialogue.added]
     added = len(corpus.splits["train"]) - len(train)
@@ -105,8 +105,9 @@ def describe_data(corpus: AuditedCorpus, turns: str) -> Values:
     parts["train"] = [*parts["train"], *(parts[name] for name in PAIR_SPLITS.values() if name in parts)]
     parts |= {name: [*parts[name], corpus.leaked[name], corpus.paraphrases[name]] for name in HELD_OUT}
     parts |= {"references": corpus.references, "earlier": hashes.get("earlier")}
+    rejected = {"rejected": corpus.rejected_hashes["train"]} if "train" in corpus.rejected_hashes else {}
     return {
-        "hashes": corpus.hashes,
+        "hashes": corpus.hashes | rejected,
         "contents": {name: text_hash(json.dumps(part, sort_keys=True)) for name, part in parts.items()},
         "audit": corpus.audit_revision,
         "dialogues": {split: len(dialogues) for split, dialogues in corpus.splits.items()},

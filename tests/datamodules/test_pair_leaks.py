@@ -122,6 +122,32 @@ def test_attached_pairs_are_examples_of_any_task(tmp_path, task, turns):
     assert sorted(read) == sorted(pairs) and 1 <= len(examples["valid_pairs"]) <= 5
 
 
+@pytest.mark.parametrize("dedupe", [False, True])
+def test_a_cross_lingual_pair_is_audited_in_both_of_its_languages(tmp_path, dedupe):
+    def parallel(name):
+        return Dialogue({language: (words(f"{language}{name}"), "Ok.") for language in ("de", "en")})
+
+    held_out = list(map(parallel, "abc"))
+    corpus = Corpus({"train": [parallel("t")], "valid": held_out, "test": held_out})
+    pairs = [([words("dea")], "Yes.", "No."), (["Was?"], "Yes.", words("enb")), (["Wo?"], "Here.", "No.")]
+    write_pairs(tmp_path / "train.jsonl", pairs)
+    write_pairs(tmp_path / "valid.jsonl", [(["Wie?"], "So.", "No.")])
+    settings = DataSettings(tasks=["de-en"], preferences=str(tmp_path), dedupe=dedupe)
+    audited = AuditedCorpus.audit(with_preferences(corpus, settings), settings)
+    assert subsets(audited, "test") == ["leaked", "leaked", "novel"]
+    assert len(audited.splits["train_pairs"]) == (1 if dedupe else 3)
+
+
+def test_a_model_that_saw_only_unlabelled_pairs_is_tested_without_labels(tmp_path):
+    labelled = [replace(dialogue, topic=1) for dialogue in TRAIN]
+    pairs = [([words(f"q{number}")], "Yes.", "No.") for number in range(20)]
+    settings = DataSettings(tasks=["en-en"], preferences=write_pairs(tmp_path / "a.jsonl", pairs))
+    for earlier, told in (([], []), (labelled, ["topic"])):
+        corpus = Corpus(dict.fromkeys(["train", "valid", "test"], labelled), earlier=earlier)
+        audited = AuditedCorpus.audit(with_preferences(corpus, settings), settings)
+        assert DividedCorpus(audited, settings).told_labels("test") == told
+
+
 @pytest.mark.parametrize(
     ("text", "error"),
     [

@@ -6,17 +6,22 @@ import shutil
 import numpy as np
 import pytest
 
+from datamodules.audit.audited import AuditedCorpus
+from datamodules.dialogue import SPLITS, Corpus
+from datamodules.settings import DataSettings
 from retort.commands.audit import audit
 from retort.commands.outside import examples
 from retort.experiment import build
 from retort.launch.other_corpus import with_other_test_split
 from retort.pipeline.stages.prepare import Corpora
 from retort.run.ancestry import origin_of
+from retort.run.fingerprint import Fingerprint
 from retort.run.folder import RunFolder
 from retort.run.opening import open_run
+from retort.run.origin import describe_data
 from retort.tracking.privacy import has_public_text
 from retort_core.errors import UserError
-from tests.datamodules.test_pair_leaks import subsets, words, write_pairs
+from tests.datamodules.test_pair_leaks import chat, subsets, words, write_pairs
 from tests.retort.made_up_runs import command_output
 from tests.retort.real_runs import ROOT, SMALL, copy_of, curves, resume_here, small_job, train_here
 
@@ -101,11 +106,20 @@ def test_a_changed_rejected_reply_counts_as_changed_data(tuned, tmp_path):
         resume_here(run)
 
 
-@pytest.mark.parametrize("stored", ["format_6", pytest.param("format_4", marks=pytest.mark.release)])
+def test_runs_whose_rejected_replies_differ_are_not_seeds_of_one_method():
+    def fingerprint(rejected):
+        corpus = Corpus({split: [chat("Tea?", "Yes.", rejected=rejected)] for split in SPLITS})
+        data = describe_data(AuditedCorpus.audit(corpus, DataSettings()), "all")
+        return Fingerprint.recorded({"stages": {}, "data": data})
+
+    assert fingerprint("No.").is_same_method(fingerprint("No."))
+    assert not any(fingerprint("No.").is_same_method(fingerprint(other)) for other in ("Never.", None))
+
+
 def test_a_run_of_a_release_that_ignored_rejected_replies_resumes_from_its_stored_corpus(
-    stored, tmp_path, monkeypatch
+    tmp_path, monkeypatch
 ):
-    run = RunFolder(shutil.copytree(ROOT / "tests" / "retort" / stored / "unfinished", tmp_path / "run"))
+    run = RunFolder(shutil.copytree(ROOT / "tests" / "retort" / "format_4" / "unfinished", tmp_path / "run"))
     corpus, steps = open_run(run.path).stored_corpus, len(curves(run))
     monkeypatch.chdir(tmp_path)  # the stored run's data.root is a relative path
     write_pairs(tmp_path / open_run(run.path).values["data"]["root"], PAIRS)

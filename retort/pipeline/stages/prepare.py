@@ -50,7 +50,6 @@ class Corpora:
     def __init__(self) -> None:
         self._latest: tuple[str, Corpus] | None = None
         self._hashes: dict[str, str] = {}
-        self._keys_with_rejected: set[str] = set()
 
     @staticmethod
     def key(values: Values) -> str:
@@ -78,13 +77,7 @@ class Corpora:
             self._hashes[key] = text_hash(
                 "".join([*corpus.hashes.values(), *corpus.rejected_hashes.values()])
             )
-            if corpus.rejected_hashes:
-                self._keys_with_rejected.add(key)
         return self._hashes[key]
-
-    def has_rejected(self, values: Values) -> bool:
-        """Return whether the corpus is on this machine and has rejected replies."""
-        return self.hash(values) is not None and self.key(values) in self._keys_with_rejected
 
     def release(self) -> None:
         """Free the memory of the cached corpus."""
@@ -117,16 +110,10 @@ class Prepare(Stage):
         return reads
 
     def fixed_hashes(self, run: Run) -> dict[str, str | None]:
-        # A resume compares only the labels that the run has recorded. A corpus with rejected replies has its
-        # own label, so a run that read the same file without them continues from its stored corpus.
-        label = "data.root.rejected" if self.corpora.has_rejected(run.values) else "data.root"
-        hashes = {label: self.corpora.hash(run.values)} | references_hash(run.config.data.references)
+        hashes = {"data.root": self.corpora.hash(run.values)} | references_hash(run.config.data.references)
         if self.name in run.stages:
             self.corpora.release()
         return hashes | _preferences_hash(run.config.data.preferences)
-
-    def file_hashes(self, run: Run) -> dict[str, str | None]:
-        return {"data.root": self.corpora.hash(run.values)} | super().file_hashes(run)
 
     def tolerates(self, key: str, run: Run) -> bool:
         return key in TEST_KEYS
