@@ -1,6 +1,7 @@
 """Greedy self-chat: the stage of `conversations=self`, against a loop over `generate`.
 
-The loop holds one conversation at a time, with the run's exported model and its chat template.
+The loop holds one conversation at a time, with the run's exported model and its chat template. It reads
+the whole conversation again at every turn, whereas Retort on a CPU keeps the keys and values between turns.
 """
 
 from collections.abc import Sequence

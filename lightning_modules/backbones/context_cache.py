@@ -30,7 +30,7 @@ class ContextCache:
         self._bytes = 0
 
     def longest_prefix(self, ids: Sequence[int]) -> tuple[int, KeysAndValues]:
-        """Return how many of the first `ids` are cached, and keys and values that start with theirs."""
+        """Return the length of the longest cached prefix of `ids`, and the entry that starts with it."""
         length, nearest = self._nearest(tuple(ids))
         return length, self._entries.get(nearest, {})
 
@@ -51,7 +51,7 @@ class ContextCache:
             self._bytes += _size(states)
 
     def _nearest(self, sequence: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-        """Return the longest start that a stored sequence shares with this one, and that stored sequence."""
+        """Return the length of the longest prefix shared with a stored sequence, and that stored sequence."""
         place = bisect_left(self._sorted, sequence)  # in sorted order, the best match is a neighbour
         neighbours = self._sorted[max(0, place - 1) : place + 1]
         return max(((_shared_length(sequence, other), other) for other in neighbours), default=(0, ()))
@@ -76,7 +76,7 @@ def row_of(cache: Any, row: int, start: int = 0) -> KeysAndValues:
 
 
 def fill_rows(cache: Any, rows: Sequence[KeysAndValues], lengths: np.ndarray, width: int) -> None:
-    """Fill an empty cache with the first `lengths` positions of `rows`, left-padded to `width`."""
+    """Fill an empty `transformers` cache with each row's first `lengths[row]` positions, left-padded."""
     for index, longest in rows[lengths.argmax()].items():
         layer = cache.layers[index]
         layer.update(

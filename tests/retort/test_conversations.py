@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import replace
 
 import pytest
 import yaml
 
+from datamodules.audit.audited import LOST_DATA_NOTE
 from evaluation.conversations.conversation import read_conversations
 from retort.config.composition import compose_config
 from retort.config.overrides import parse_overrides
@@ -19,7 +21,17 @@ from retort.run.score_record import ScoreRecord
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
 from tests.processes import Process
-from tests.retort.real_runs import ROOT, SMALL, copy_of, eval_here, resume_here, retort, run_here, train_here
+from tests.retort.real_runs import (
+    ROOT,
+    SMALL,
+    copy_of,
+    eval_here,
+    manuals_ideas,
+    resume_here,
+    retort,
+    run_here,
+    train_here,
+)
 from tests.retort.test_llm_judge import completion, failure, server  # noqa: F401
 from tests.retort.test_manual import commands, exit_code
 
@@ -42,6 +54,10 @@ def texts(conversation):
 
 def transcripts(folder):
     return {path.stem: path.read_text() for path in folder.conversations("model").parent.glob("*.jsonl")}
+
+
+def notes(folder):
+    return " ".join(ScoreRecord.read(folder.score_record("model")).notes)
 
 
 def served(server, section="conversations.partner"):
@@ -202,7 +218,9 @@ def test_repeating_a_failed_eval_with_a_longer_timeout_keeps_its_work(small_run,
     saved["messages"][2]["content"] = "A turn that the model would not write again"
     path.write_text(json.dumps(saved))
     server.answer = lambda _: failure(400, "Refused")
-    with pytest.raises(UserError, match=r"set conversations\.partner\.fallback_reply"):
+    with pytest.raises(
+        UserError, match=r"ends with .*write again.*set conversations\.partner\.fallback_reply"
+    ):
         eval_here(small_run.path, tmp_path / "run", *settings, "conversations.partner.timeout=99")
     assert sent_to(server, "conversations.partner")[-1][-1] == ("user", saved["messages"][2]["content"])
 
@@ -210,6 +228,7 @@ def test_repeating_a_failed_eval_with_a_longer_timeout_keeps_its_work(small_run,
     assert texts(held(folder)[0])[3] == "Hm"
     warnings = ScoreRecord.read(folder.score_record("model")).warnings
     assert "In conversations, conversations.partner.fallback_reply replaced 1 of" in str(warnings)
+    assert "fallback_reply replaced" in notes(folder)
 
 
 CHATS = [
@@ -229,7 +248,7 @@ def test_the_other_side_sees_swapped_roles_and_only_self_chat_keeps_the_persona(
     server.answer = lambda _: completion("Yes.")
     settings = [f"conversations={other_side}", openings_file(tmp_path), "conversations.turns=2"]
     partner = served(server) if other_side == "partner" else []
-    folder = run_here(api_job(server, tmp_path / "run", *settings, *partner))
+    folder = run_here(api_job(server, tmp_path / "run", *settings, *partner, "model.fallback_reply=No."))
     chats = sent_to(server, "conversations.partner" if partner else "model")
     persona = [] if partner else [("system", "Be a baker.")]
     assert [*persona, ("assistant", "Any rye?"), ("user", "Yes.")] in chats
@@ -237,6 +256,80 @@ def test_the_other_side_sees_swapped_roles_and_only_self_chat_keeps_the_persona(
     assert [*CHATS[1], ("user", "Yes.")] in sent_to(server, "model")
     assert [conversation.replies for conversation in held(folder)] == [["Yes.", "Yes."]] * 2
     assert "people" not in transcripts(folder)
+    if not partner:  # the parrot says the text of `fallback_reply`, although the server has refused nothing
+        assert held(folder, "parrot")[1].replies == ["No.", "No."]
+        assert "fallback_reply replaced" not in notes(folder)
+
+
+def test_a_failure_before_any_turn_is_saved_does_not_advise_a_resume(server, tmp_path):
+    server.answer = lambda request: counting(request) if request["model"] == "model" else failure(500, "Down")
+    settings = ["conversations=partner", *served(server), openings_file(tmp_path)]
+    with pytest.raises(UserError, match="The partner failed") as raised:
+        run_here(api_job(server, tmp_path / "run", *settings))
+    assert "resume" not in str(raised.value)
+
+
+GREETER = """
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_modules.inference.reranker import Candidate
+from retort.run.system import System
+
+
+@dataclass
+class Options:
+    file: str = ""
+
+
+class Greeter(System):
+    def __init__(self, options: Options):
+        self.options = options
+
+    def load(self):
+        self.greeting = Path(self.options.file).read_text()
+
+    def candidates(self, queries, n):
+        return [[Candidate(f"{self.greeting} {len(query.context)}")] for query in queries]
+"""
+
+
+def test_a_users_systems_converse_and_an_edit_of_a_partners_file_counts(learned_run, tmp_path):
+    sizes, greeting = ["conversations.count=2", "conversations.turns=2"], tmp_path / "greeting.txt"
+    greeting.write_text("Hi")
+    with manuals_ideas(tmp_path) as ideas:
+        (ideas / "greeter.py").write_text(GREETER)
+        config = {"greeter": {"_target_": "greeter.Greeter", "file": str(greeting)}}
+        (ideas / "systems" / "greeter.yaml").write_text(yaml.safe_dump(config))
+        settings = [*QUICK, "systems=hint,greeter", "conversations=self", *sizes]
+        partner = eval_here(learned_run.path, tmp_path / "partner", *settings, config_dir=ideas)
+        assert [conversation.replies for conversation in held(partner, "greeter")] == [["Hi 2", "Hi 3"]] * 2
+        hinted = TrainedRun(partner.path, system="model+hint", config_dir=ideas)
+        for turns in map(texts, held(partner, "model+hint")):
+            assert turns[2:] == hinted.reply([turns[:2], turns[:3]])
+
+        settings = [*QUICK, "conversations=partner", f"conversations.partner={partner.path}", *sizes]
+        settings.append("conversations.partner.system=greeter")
+        folder = eval_here(learned_run.path, tmp_path / "run", *settings, config_dir=ideas)
+        assert texts(held(folder)[0])[3] == "Hi 3"
+        greeting.write_text("Hello")
+        assert texts(held(resume_here(folder))[0])[3] == "Hello 3"
+
+
+def test_a_partner_with_lost_ancestors_gets_a_caveat_and_a_reversed_one_is_refused(
+    small_run, server, tmp_path
+):
+    partner, server.answer = copy_of(small_run, tmp_path / "partner"), counting
+    replace(open_run(partner.path).stored_corpus, notes=[LOST_DATA_NOTE]).save(partner.corpus)
+    settings = ["conversations=partner", f"conversations.partner={partner.path}", "conversations.turns=1"]
+    settings.append("conversations.partner.system=model")
+    folder = run_here(api_job(server, tmp_path / "run", *settings))
+    assert "The partner's training data is unknown" in notes(folder)
+
+    config = yaml.safe_load(partner.config.read_text())
+    partner.config.write_text(yaml.safe_dump(config | {"data": config["data"] | {"turns": "reversed"}}))
+    with pytest.raises(UserError, match="writes backwards"):
+        run_here(api_job(server, tmp_path / "reversed", *settings))
 
 
 def test_each_side_of_a_cross_lingual_task_reads_the_opening_in_its_language(server, tmp_path):

@@ -23,7 +23,7 @@ from retort.run.folder import PEOPLE
 from retort.run.publishing import Scores
 from retort.run.run import Run
 from retort.run.stage import Stage
-from retort.run.system import System
+from retort.run.system import System, uses_run_model
 from retort_core.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _OTHER_ROLE = {"user": "assistant", "assistant": "user"}
 
 
 def conversation_stages(run: Run, systems: Iterable[System]) -> list[Stage]:
-    """Return a stage for each system, and one for the corpus's own conversations if it has the openings."""
+    """Return a stage for each system. Unless the openings come from a file, add `PeoplesConversations`."""
     stages: list[Stage] = [Converse(system) for system in systems]
     return stages if run.config.conversations.openings else [*stages, PeoplesConversations()]
 
@@ -79,10 +79,13 @@ class Converse(SystemStage):
                 replies = speakers[role].replies(title, queries)
             except UserError as error:
                 speaker = name if speakers[role] is speakers["assistant"] else "The partner"
-                raise UserError(
-                    f"{speaker} failed. {error} The earlier turns are saved, so you can also continue with "
-                    f"resume=true run_dir={run.folder.path}."
-                ) from error
+                message = f"{speaker} failed. {error}"
+                if path.exists():
+                    message += (
+                        " The earlier turns are saved. To continue with the same settings, use resume=true "
+                        f"run_dir={run.folder.path}."
+                    )
+                raise UserError(message) from error
             for index, reply in zip(due, replies, strict=True):
                 messages = [*conversations[index].messages, {"role": role, "content": reply}]
                 conversations[index] = replace(conversations[index], messages=messages)
@@ -91,11 +94,12 @@ class Converse(SystemStage):
 
     def publish(self, run: Run, scores: Scores) -> None:
         """Say how many turns are a fixed text, because a server refused to reply."""
-        fallbacks = {
-            "assistant": ("model.fallback_reply", run.uses_api and run.values["model"]["fallback_reply"]),
-            "user": ("conversations.partner.fallback_reply", run.config.conversations.partner.fallback_reply),
-        }
-        for role, (key, text) in fallbacks.items():
+        fallbacks = [
+            ("user", "conversations.partner.fallback_reply", run.config.conversations.partner.fallback_reply)
+        ]
+        if run.uses_api and uses_run_model(self.system.name):
+            fallbacks.append(("assistant", "model.fallback_reply", run.values["model"]["fallback_reply"]))
+        for role, key, text in fallbacks:
             conversations = read_conversations(run.folder.conversations(self.system.name)) if text else []
             count = sum(
                 message["content"] == text and (message["role"] == role or conversation.self_chat)
@@ -132,7 +136,7 @@ class PeoplesConversations(Stage):
 
 
 class Speaker:
-    """One side of the conversations. Its system is loaded when it first speaks, and only where it runs."""
+    """One side of the conversations. Its system is loaded on first use, in the processes that run it."""
 
     def __init__(self, system: System, run: Run) -> None:
         self.system, self.run = system, run
@@ -150,7 +154,7 @@ class Speaker:
             replies = answer_queries(system, title, system.reply, queries, host=self.run)
             return [reply.text for reply in replies]
 
-        # The processes share a model's batches. Anything else runs once, so that no call is paid for twice.
+        # The processes divide a model's batches. Other systems run on rank 0, so no server is called twice.
         return answer() if self.base.uses_model else ranks.on_first(answer)
 
 
@@ -182,9 +186,10 @@ def _next_role(conversation: Conversation) -> str:
 
 
 def _due_next(conversations: Sequence[Conversation], turns: int) -> list[int]:
-    """Return the indices of the unfinished conversations that advance next. One side speaks in all of them.
+    """Return the indices of the unfinished conversations that advance next, which all await the same speaker.
 
-    An opening from a file may end with either side. The `user` goes first, which brings them all into step.
+    An opening from a file may end with either speaker. The conversations that await the `user` go first, and
+    then all await the `assistant`.
     """
     unfinished = [
         index for index, conversation in enumerate(conversations) if len(conversation.replies) < turns
@@ -197,12 +202,13 @@ def _next_query(run: Run, conversation: Conversation, opening: Opening) -> Query
     task, messages = Task.parse(conversation.task), conversation.messages
     roles, texts = [message["role"] for message in messages], [message["content"] for message in messages]
     grounding = texts[0] if roles[0] == "system" else None
-    # The number seeds sampling. It differs for each conversation and turn, and depends on no batch.
+    # `number` seeds sampling. It is unique to this conversation and turn, and does not depend on the batch.
     tasks = run.config.data.tasks
     conversation_number = opening.id * len(tasks) + tasks.index(conversation.task)
     number = conversation_number * 2 * MAX_CONVERSATION_TURNS + len(messages) - conversation.opening
     if _next_role(conversation) == "assistant":
-        turns = list(zip(roles, texts, strict=True))[grounding is not None :]
+        first_turn = 0 if grounding is None else 1
+        turns = list(zip(roles, texts, strict=True))[first_turn:]
     else:
         # A model is trained to reply as the assistant, so the other side sees the roles swapped, and the
         # languages too. A tool's output and system messages were addressed to the assistant alone.

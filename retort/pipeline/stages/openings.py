@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.audit.audited import AuditedCorpus
+from datamodules.audit.audited import LOST_DATA_NOTE, AuditedCorpus
 from datamodules.contexts import read_contexts
 from datamodules.dialogue import Corpus, Dialogue
 from datamodules.examples import chat_roles, response_turns
@@ -124,7 +124,7 @@ def _tasks(run: Run) -> list[Task]:
 
 
 def _require_other_speaker(run: Run, task: Task) -> None:
-    """Refuse a task unless the other speaker can read the system's language and reply in the context's."""
+    """Refuse a task unless the other speaker can do the reverse task, such as `en-zh` for `zh-en`."""
     settings, reverse = run.config.conversations, str(Task(task.response, task.context))
     advice = " To leave out this task, set conversations.tasks." if len(_tasks(run)) > 1 else ""
     if settings.name == "self":
@@ -135,7 +135,11 @@ def _require_other_speaker(run: Run, task: Task) -> None:
             )
         return
     partner = partner_of(run)  # raises if the partner cannot reply
-    if settings.partner.run and reverse not in (known := partner.run.config.data.tasks):
+    if not settings.partner.run:  # a server is not limited to any tasks
+        return
+    if partner.run.config.data.turns == "reversed":
+        raise UserError("conversations.partner was trained with data.turns=reversed, so it writes backwards.")
+    if reverse not in (known := partner.run.config.data.tasks):
         raise UserError(
             f"The task {task} needs a partner for {reverse}, but conversations.partner was trained for "
             f"{', '.join(known)}.{advice}"
@@ -149,7 +153,9 @@ def _audited_against_partner(run: Run, corpus: AuditedCorpus) -> tuple[AuditedCo
     # A partner can retrieve from its whole training split, even from the dialogues that it never trained on.
     retrievable = partner.corpus.splits["train"] if partner.has_corpus else []
     audited = corpus.with_earlier([*ancestry.earlier, *retrievable], run.config.data.leak_threshold)
-    if ancestry.lost_hash in (None, run.record["data"]["hashes"]["train"]):
+    # If the partner's corpus is gone but had this run's training split, this run's audit has covered it.
+    is_corpus_known = ancestry.lost_hash in (None, run.record["data"]["hashes"]["train"])
+    if is_corpus_known and LOST_DATA_NOTE not in ancestry.notes:  # the note is about the partner's ancestors
         return audited, []
     return audited, ["The partner's training data is unknown, so it may have seen the openings' dialogues."]
 
@@ -172,8 +178,8 @@ def _novel_openings(corpus: AuditedCorpus, task: Task, turns: str) -> Iterator[O
         dialogue = dialogues[number]
         if not is_novel[number] or dialogue.group in used_groups:
             continue
-        # The system takes over at a turn that is a test example, so it always plays a part that it has
-        # learned. These are the numbers of utterances before such turns.
+        # The system takes over at a turn that is a test example, so that it plays a role that it was trained
+        # for. `lengths` has the number of utterances before each such turn.
         lengths = [turn - dialogue.grounded for turn in response_turns(dialogue, task, turns)]
         length = next((length for length in lengths if length >= _OPENING_TURNS), max(lengths, default=0))
         if length:

@@ -1,4 +1,4 @@
-"""The partner of `conversations=partner`, as the stages see it, and the hashes that identify it."""
+"""The partner, which is the other speaker with `conversations=partner`, and the hashes that identify it."""
 
 import json
 from collections.abc import Iterable
@@ -8,9 +8,9 @@ from pathlib import Path
 from conf.schema import Config
 from retort.config.targets import REPLYING_GROUPS
 from retort.config.values import Values, flatten
+from retort.pipeline.stages.fit import Fit
+from retort.run.exports import ExportFolder
 from retort.run.fingerprint import portable_text, read_settings
-from retort.run.folder import RunFolder
-from retort.run.opening import open_run
 from retort.run.run import Run
 from retort.run.system import System
 from retort_core.files import content_hash, text_hash
@@ -27,17 +27,26 @@ def partner_hashes(run: Run) -> dict[str, str | None]:
     """Hash the partner's run or export for a stage's fingerprint. The hash is None if the folder is gone."""
     if (path := run.config.conversations.partner.run) is None:
         return {}
-    if not RunFolder(Path(path)).record.is_file():
-        return {_RUN_KEY: content_hash(Path(path))}
-    # A run's logs and scores may change without changing its replies, so hash only what the replies use.
-    partner = open_run(Path(path))
-    replying = ["seed", "decode", "trainer.precision", *REPLYING_GROUPS]
-    if partner.uses_api:
-        replying.append("model")
-    splits = partner.record.get("data", {}).get("hashes", {})
-    weights = content_hash(partner.folder.best_checkpoint)
-    parts = [weights, splits.get("train"), _settings_besides_defaults(partner.values, replying)]
-    return {_RUN_KEY: text_hash(json.dumps(parts, sort_keys=True))}
+    if not Path(path).exists():
+        return {_RUN_KEY: None}
+    partner = partner_of(run)
+    is_export = isinstance(partner.run.folder, ExportFolder)
+    stored = content_hash(Path(path)) if is_export else _inputs_of_replies(partner.run)
+    # These files lie outside the folder: any code of the user's, and the files that the options name.
+    files = {label: content_hash(file) for layer in partner.layers() for label, file in layer.files.items()}
+    return {_RUN_KEY: text_hash(json.dumps([stored, files], sort_keys=True))}
+
+
+def _inputs_of_replies(run: Run) -> Values:
+    """Return what a finished run's replies depend on, which excludes files such as its logs and scores."""
+    groups = ["seed", "decode", "data.tasks", "trainer.precision", *REPLYING_GROUPS]
+    if run.uses_api:
+        groups.append("model")
+    return {
+        "model": Fit(run.values).result_hash(run) if run.has_model else None,
+        "train": run.record.get("data", {}).get("hashes", {}).get("train"),
+        "settings": _settings_besides_defaults(run.values, groups),
+    }
 
 
 def partner_identity(run: Run) -> str | None:
@@ -49,7 +58,7 @@ def partner_identity(run: Run) -> str | None:
 
 
 def _settings_besides_defaults(values: Values, groups: Iterable[str]) -> Values:
-    """Return the groups' settings without the defaults, so that a later release's settings change no hash."""
+    """Return the groups' non-default settings, so that a setting added by a later release changes no hash."""
     defaults = flatten(asdict(Config()))
     settings = read_settings(values, groups)
     return {key: portable_text(value) for key, value in settings.items() if value != defaults.get(key)}

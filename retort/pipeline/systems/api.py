@@ -32,8 +32,7 @@ from retort_core.files import cache_folder, text_hash
 log = logging.getLogger(__name__)
 
 _TRIAL_CALLS = 3  # calls that are made first, to find a mistake in the settings before the rest are paid for
-# With `fallback_reply`, some refusals are expected. Even if half of all contexts are refused, this many
-# refusals in a row are no accident.
+# With `fallback_reply`, some refusals are expected, so more trial calls must fail before the run stops.
 _TRIAL_CALLS_WITH_FALLBACK = 20
 _LANGUAGE_NAMES = {"en": "English", "zh": "Chinese", "de": "German", "it": "Italian"}
 # The chat protocol has no field for these `decode` settings.
@@ -43,7 +42,7 @@ _LOCAL_DECODE_KEYS = ("beams", "length_penalty", "min_tokens", "no_repeat_ngram"
 class ApiModel(System):
     """A system that makes one call to a server for each candidate reply."""
 
-    section = "model"  # where the config has the options
+    section = "model"  # the config section that holds `options`
     limit_key = "decode.max_tokens"  # the setting that limits a reply's length
     splits = ()
     settings = (
@@ -56,7 +55,7 @@ class ApiModel(System):
 
     def check(self) -> None:
         options, section = self.options, self.section
-        # A run may come from a stranger, and no other section is checked for a server that the user chose.
+        # A run may come from a stranger, and `require_chosen_servers` checks no URL under `systems`.
         if self.name != section:
             raise UserError(f"systems.{self.name} cannot call a server. Use model=api in a separate run.")
         if not options.url or not options.id:
@@ -156,11 +155,11 @@ class ApiModel(System):
         ]
         if failures and not self.options.fallback_reply:
             query, answer = failures[0]
+            example = query.id or f"the one that ends with {' '.join(query.context)[-40:]!r}"
             raise UserError(
                 f"{self.options.id} gave no reply to {len(failures):,} of {len(queries):,} contexts, such as "
-                f"{query.id or f'number {query.number + 1}'}. {self._failure_text(answer)} To use a fixed "
-                f"text in place of those replies, set {self.section}.fallback_reply. The other answers are "
-                "cached."
+                f"{example}. {self._failure_text(answer)} To use a fixed text in place of those replies, set "
+                f"{self.section}.fallback_reply. The other answers are cached."
             )
 
     def _failure_text(self, answer: Answer) -> str:

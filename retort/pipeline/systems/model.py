@@ -183,7 +183,7 @@ class Model(GeneratorSystem):
 
     @contextmanager
     def in_conversation(self) -> Iterator[None]:
-        """Let a causal model keep its keys and values between turns. A GPU has no memory to spare for it."""
+        """Let a causal model on a CPU keep its keys and values between turns. GPU memory is too scarce."""
         model = loaded_model(self.run)
         if not (isinstance(model.generator, Causal) and model.device.type == "cpu"):
             yield
