@@ -1,7 +1,7 @@
 """The base class of metrics that score whole conversations."""
 
 import math
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Collection, Iterable, Sequence, Sized
 from itertools import zip_longest
 from numbers import Real
 from statistics import fmean
@@ -11,6 +11,7 @@ import numpy as np
 
 from evaluation.conversations.conversation import Conversation
 from evaluation.metric import RANGE_TOLERANCE, Metric, Replies
+from evaluation.predictions import Prediction
 from evaluation.training_text import TrainingText
 from retort_core.errors import UserError
 
@@ -50,9 +51,9 @@ class ConversationMetric(Metric):
     A subclass that also overrides `values` scores single replies too.
 
     Attributes:
-        turn_title: In a built-in metric, the title of the plot by turn, if it differs from `title`.
-        needs_equal_lengths: Whether the score means nothing beside that of shorter conversations. The
-            corpus's own dialogues, whose lengths vary, then get no score.
+        turn_title: The title of the plot of `turn_values`. The default is `title`.
+        needs_equal_lengths: Whether only conversations of equal length have comparable scores. The corpus's
+            own dialogues vary in length, so they then get no score.
     """
 
     turn_title = ""
@@ -69,8 +70,14 @@ class ConversationMetric(Metric):
         return f"chat_{name}" if cls.scores_replies() else name
 
     def for_conversations(self) -> "ConversationMetric":
-        """Return the metric that scores conversations, if it needs another title or range than this one."""
+        """Return the object that scores conversations. A metric of replies may hand that job to another."""
         return self
+
+    def prepare_with_conversations(
+        self, rows: Sequence[Prediction], conversations: Sequence[Conversation]
+    ) -> None:
+        """Do the work of `prepare`, given also the conversations that are about to be scored."""
+        self.prepare(rows)
 
     def applies(self, replies: Replies) -> bool:
         return self.scores_replies()
@@ -107,8 +114,11 @@ class ConversationMetric(Metric):
             raise UserError(f"{type(self).__name__} must define turn_values or conversation_values.")
         return list(map(mean_of_graded, turn_values))
 
-    def measure(self, conversations: Conversations) -> Measurement:
-        """Score the conversations, and check what the subclass returned."""
+    def measure(self, conversations: Conversations, not_plotted: Collection[int] = ()) -> Measurement:
+        """Score the conversations, and check what the subclass returned.
+
+        `not_plotted` holds the positions of the conversations to leave out of the means by turn.
+        """
         turn_values = self.turn_values(conversations)
         if turn_values is not None:
             self._require_one_each(turn_values, conversations, "a list of values for each conversation")
@@ -124,7 +134,8 @@ class ConversationMetric(Metric):
                     f"The metric {type(self).__name__} gave {value:g}, which is outside its value_range of "
                     f"{self.value_range}."
                 )
-        return Measurement(values, list(map(mean_of_graded, zip_longest(*(turn_values or ())))))
+        plotted = [turns for position, turns in enumerate(turn_values or ()) if position not in not_plotted]
+        return Measurement(values, list(map(mean_of_graded, zip_longest(*plotted))))
 
     def _require_one_each(self, returned: object, scored: Sequence[object], expected: str) -> None:
         if not isinstance(returned, Sized) or len(returned) != len(scored):

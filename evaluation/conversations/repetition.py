@@ -14,7 +14,7 @@ from evaluation.conversations.conversation import Conversation
 from evaluation.conversations.metric import ConversationMetric, Conversations, TurnValues
 from retort_core.text import letter_tokens
 
-_LOOP_SIMILARITY = 0.8  # the Dice coefficient of two turns' bigrams, from which they count as the same turn
+_LOOP_SIMILARITY = 0.8  # two turns count as the same if the Dice coefficient of their bigrams is this or more
 
 Bigram = tuple[str, ...]
 
@@ -26,7 +26,7 @@ def bigrams(text: str) -> list[Bigram]:
 
 
 class _Turn(NamedTuple):
-    """The bigrams of a turn that the system wrote, and those of each earlier turn, by speaker."""
+    """The bigrams of a turn that the system wrote, and those of each speaker's earlier turns."""
 
     bigrams: list[Bigram]
     same_speaker: list[set[Bigram]]

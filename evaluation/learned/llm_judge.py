@@ -71,6 +71,11 @@ class LlmJudge(ConversationMetric):
     def prepare(self, rows: Sequence[Prediction]) -> None:
         self._ask(self._questions(rows))
 
+    def prepare_with_conversations(
+        self, rows: Sequence[Prediction], conversations: Sequence[Conversation]
+    ) -> None:
+        self._ask([*self._questions(rows), *_conversation_questions(conversations).values()])
+
     def values(self, replies: Replies) -> list[float | None]:
         return self.grades(self._questions(replies))
 
@@ -136,11 +141,16 @@ class ConversationJudge(ConversationMetric):
         self, conversations: Conversations, turn_values: TurnValues | None
     ) -> list[float | None]:
         """Grade each conversation. If the system said nothing at all, it gets 0 and the LLM is not asked."""
-        questions = {
-            position: Question(conversation_messages(conversation))
-            for position, conversation in enumerate(conversations)
-            if any(map(letter_tokens, conversation.replies))
-        }
+        questions = _conversation_questions(conversations)
         grades = dict(zip(questions, self.judge.grades(list(questions.values())), strict=True))
         self.identity = self.judge.identity_as_sent(self._base_identity)
         return [grades.get(position, 0.0) for position in range(len(conversations))]
+
+
+def _conversation_questions(conversations: Sequence[Conversation]) -> dict[int, Question]:
+    """Return the question for each conversation in which the system said anything, by position."""
+    return {
+        position: Question(conversation_messages(conversation))
+        for position, conversation in enumerate(conversations)
+        if any(map(letter_tokens, conversation.replies))
+    }

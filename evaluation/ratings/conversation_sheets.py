@@ -1,7 +1,7 @@
 """Whole conversations on rating sheets: writing one as the text of a cell, and reading that text back.
 
-A system is a way of replying, such as a model alone or a model with kNN retrieval. The opening of a run's
-conversation is the turns that were given. In a cell, an empty line separates it from the later turns:
+A system is a way of replying, such as a model alone or a model with kNN retrieval. An opening is the turns
+that the system was given to continue. In a cell, an empty line separates the opening from the later turns:
 
     A: Shall we go out?
     B: It is raining.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from evaluation.conversations.conversation import read_conversations
 from evaluation.conversations.metric import ConversationMetric
 from evaluation.metric import Metric, Replies
 from evaluation.scores.subsets import by_task
@@ -10,7 +11,7 @@ from retort.config.targets import make_metrics
 from retort.config.values import Values
 from retort.launch.locking import locked
 from retort.pipeline.runner import Runner
-from retort.pipeline.stages.measure import Measure, measure_stages
+from retort.pipeline.stages.measure import Measure, MeasureConversations, measure_stages
 from retort.pipeline.stages.report import Report
 from retort.pipeline.stages.score import Score
 from retort.reports.runs import open_results
@@ -27,18 +28,22 @@ def measure_runs(paths: Sequence[Path], values: Values) -> list[Results]:
     metrics = {name: metric for name, metric in make_metrics(values).items() if name in values["metrics"]}
     for results in runs:
         _require_applicable(results, metrics)
-    # Pass all runs' unscored replies to `prepare` together, so that a metric that uses a paid API logs its
-    # total number of calls before it makes any.
+    # Prepare all runs' unscored replies and conversations together, so that a metric that uses a paid API
+    # logs its total number of calls before it makes any.
     pending = [
         (results, stage) for results in runs for stage in _runner(results.run, values, metrics).pending()
     ]
     for name, metric in metrics.items():
-        unmeasured = (
-            results.predictions(stage.system)
-            for results, stage in pending
-            if isinstance(stage, Measure) and stage.metric == name
-        )
-        metric.prepare([row for rows in unmeasured for row in rows])
+        rows, conversations = [], []
+        for results, stage in pending:
+            if isinstance(stage, Measure) and stage.metric == name:
+                rows += results.predictions(stage.system)
+            elif isinstance(stage, MeasureConversations) and stage.metric == name:
+                conversations += read_conversations(results.folder.conversations(stage.system))
+        if isinstance(metric, ConversationMetric):
+            metric.prepare_with_conversations(rows, conversations)
+        else:
+            metric.prepare(rows)
     for results in runs:
         with locked(results.folder):
             upgrade(open_run(results.folder.path))

@@ -170,8 +170,7 @@ def turn_charts(comparison: Comparison) -> dict[str, str]:
             if all(scores.by_turn.get(name) for scores in entry.conversations)
         }
         if means:
-            metric = comparison.metrics[name]
-            title = getattr(metric, "turn_title", "") or metric.title
+            title = next(iter(means)).conversations[0].turn_titles[name]
             charts[title] = _turn_chart(title, means, styles)
     return charts
 

@@ -133,7 +133,7 @@ class Comparison:
     def main_subset(self) -> str:
         """The subset that the findings are about: novel, unless the user chose another.
 
-        Conversations are all in the same subsets, and the narrowest of those has their only table.
+        For conversations, it is novel, or all if the openings come from a file. It has their only table.
         """
         return self.setup.subsets[-1] if self.setup else self.named_subset or "novel"
 
@@ -373,7 +373,7 @@ def _compare_conversations(
         task=of_replies.task,
         entries=list(entries),
         against=trained.get(of_replies.against.label) or trained[min(trained)],
-        dialogues=TaskDialogues([1] * setup.count, ["novel"] * setup.count, [None] * setup.count),
+        dialogues=TaskDialogues.shared([scores.dialogues for _, scores in runs if scores]),
         metrics=metrics,
         code={},
         shown=list(metrics),
@@ -382,12 +382,20 @@ def _compare_conversations(
     )
     for entry in entries:
         comparison._counts[entry] = [scores.counts for scores in entry.conversations]
-    rows = table_rows(comparison.scores(comparison.main_subset))
-    people = {name: Score(mean) for _, scores in runs if scores for name, mean in scores.people.items()}
-    if people:
-        rows.append(TableRow(PEOPLE, "people", people))
-    comparison.tables[comparison.main_subset] = rows
+    comparison.tables[comparison.main_subset] = conversation_rows(comparison, comparison.main_subset)
     return comparison
+
+
+def conversation_rows(comparison: Comparison, subset: str) -> list[TableRow]:
+    """Return the rows of a comparison of conversations. Any row for the corpus's own dialogues comes last."""
+    rows = table_rows(comparison.scores(subset))
+    people = {
+        name: Score(mean)
+        for entry in sorted(comparison.entries, key=lambda entry: entry.label)
+        for scores in entry.conversations
+        for name, mean in scores.people.get(subset, {}).items()
+    }
+    return [*rows, TableRow(PEOPLE, "people", people)] if people else rows
 
 
 def table_rows(by_entry: EntryScores) -> list[TableRow]:

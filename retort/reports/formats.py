@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from evaluation.spreadsheets import csv_text
-from retort.reports.comparison import DAGGER, STAR, Comparison, Score, TableRow, table_rows
+from retort.reports.comparison import DAGGER, STAR, Comparison, Score, TableRow, conversation_rows, table_rows
 from retort.reports.display import plain
 from retort.reports.layout import Grid
 from retort_core.terminal import visible
@@ -125,7 +125,7 @@ def scores_csv(comparisons: Sequence[Comparison]) -> str:
             subsets = [name for name in comparison.tables if part.setup and name in part.setup.subsets]
             setup_name = part.setup_name if len(comparison.conversations) > 1 else None
             for subset in subsets or [part.main_subset]:
-                lines += _csv_lines(part, subset, part.tables[part.main_subset], setup_name)
+                lines += _csv_lines(part, subset, conversation_rows(part, subset), setup_name)
     return csv_text(lines)
 
 

@@ -168,7 +168,9 @@ def table_definition(comparison: Comparison, subset: str, metrics: Mapping[str, 
     has_people = any(row.kind == "people" for row in rows_with_scores(comparison.tables[subset], metrics))
     return sentences(
         *(f"{title} is {CONVERSATION_MEANINGS[title]}." for title in titles),
-        "The row people is the corpus's own continuations, which are often shorter." if has_people else "",
+        "The people row scores the corpus's own continuations, which are often shorter."
+        if has_people
+        else "",
     )
 
 

@@ -107,7 +107,7 @@ class ConversationSetup:
         openings: The hash of the conversations' openings.
         are_novel: Whether the openings come from novel test dialogues. Openings from a file are not checked
             against the training data.
-        partner: The hash of all that the partner's replies depend on, or None for self-chat.
+        partner: The hash of the partner's model and settings, or None for self-chat.
     """
 
     count: int
@@ -118,7 +118,7 @@ class ConversationSetup:
 
     @property
     def subsets(self) -> tuple[str, ...]:
-        """The subsets that the conversations belong to, with the narrowest last."""
+        """The subsets of the test set that the conversations belong to, with the narrowest last."""
         return ("all", "clean", "novel") if self.are_novel else ("all",)
 
 
@@ -131,14 +131,19 @@ class ConversationScores:
         metrics: The description of each metric.
         values: Each metric's value for each conversation, in the order of the system's file of conversations.
         by_turn: The mean at the system's first turn, its second and so on, for the metrics that score turns.
-        people: Each metric's score for the corpus's own continuations of the same openings.
+        turn_titles: The title of each plot of `by_turn`.
+        seen: The conversations whose openings come from dialogues that overlap a learned metric's training
+            data, as in `TaskDialogues.seen`. That metric's `by_turn` and its novel score exclude them.
+        people: The scores of the corpus's own continuations of the same openings, by subset and metric.
     """
 
     setup: ConversationSetup
     metrics: dict[str, MetricDescription]
     values: dict[str, list[float | None]]
     by_turn: dict[str, list[float | None]]
-    people: dict[str, float] = field(default_factory=dict)
+    turn_titles: dict[str, str]
+    seen: dict[str, dict[int, str]]
+    people: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         lengths = {name: len(values) for name, values in self.values.items()}
@@ -155,12 +160,19 @@ class ConversationScores:
         return DialogueCounts(np.ones(self.setup.count, dtype=int), statistics, tested)
 
     @property
-    def means(self) -> dict[str, float]:
-        return {name: score for name, score in self.counts.scores().items() if name != "n"}
+    def dialogues(self) -> TaskDialogues:
+        """The conversations, described as the dialogues of `counts`."""
+        count = self.setup.count
+        return TaskDialogues([1] * count, ["novel"] * count, [None] * count, self.seen)
+
+    def means(self, subset: str) -> dict[str, float]:
+        """Return each metric's score on one of `setup.subsets`."""
+        scores = self.counts.of_subset(self.dialogues, subset).scores()
+        return {name: score for name, score in scores.items() if name != "n"}
 
 
-# Files leave the key out if there are no conversations. A baseline's record thereby keeps its bytes, whose
-# hash is its file's name in a study.
+# Without conversations, the key is left out of the file. A study names a baseline's file after the hash of
+# its content, so a new key would rename the files of existing studies.
 OptionalConversationScores = Annotated[
     ConversationScores | None, Field(exclude_if=lambda scores: scores is None)
 ]

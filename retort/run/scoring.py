@@ -122,7 +122,7 @@ def score_run(
     for task, results in records["model"].tasks.items():
         if results.conversations:
             for subset in summary["references"][task].keys() & results.conversations.setup.subsets:
-                summary["references"][task][subset] |= results.conversations.people
+                summary["references"][task][subset] |= results.conversations.people.get(subset, {})
 
     notes = _notes(run, records, published, summary)
     model_hash = content_hash(run.folder.best_checkpoint) or _replies_hash(next(iter(records.values())))
@@ -263,7 +263,12 @@ def _conversation_scores(published: list[StageScores], system: str, task: str) -
         metrics={name: metric for part in of_system for name, metric in part.metrics.items()},
         values={name: values for part in of_system for name, values in part.values.items()},
         by_turn={name: means for part in of_system for name, means in part.by_turn.items()},
-        people={name: mean for part in parts(PEOPLE) for name, mean in part.means.items()},
+        turn_titles={name: title for part in of_system for name, title in part.turn_titles.items()},
+        seen={name: seen for part in of_system for name, seen in part.seen.items()},
+        people={
+            subset: {name: mean for part in parts(PEOPLE) for name, mean in part.means(subset).items()}
+            for subset in of_system[0].setup.subsets
+        },
     )
 
 
@@ -336,7 +341,7 @@ def _with_subset_scores(record: ScoreRecord) -> ScoreRecord:
             all_scores = results.scores.get(subset, {}) | counted
             scores[subset] = {name: all_scores[name] for name in order if name in all_scores}
             if results.conversations and subset in results.conversations.setup.subsets:
-                scores[subset] |= results.conversations.means
+                scores[subset] |= results.conversations.means(subset)
         tasks[task] = replace(results, scores=scores)
     return replace(record, tasks=tasks)
 

@@ -37,7 +37,7 @@ def require_same_conversations(number: int, claim: Claim, runs: Sequence[StudyRu
 
 
 def candidate_conversations(values: Values, ranked_by: str | None) -> Values:
-    """Return the `conversations` settings for a candidate. It holds none, unless they rank it."""
+    """Return a candidate's `conversations` settings. It converses only if `ranked_by` needs that."""
     if ranked_by not in conversation_scores(values):
         return asdict(ConversationSettings())
     # The winner is tested on the file of openings, so the candidates start from validation dialogues.
@@ -56,7 +56,7 @@ def mean_conversation_score(seeds: Sequence[ScoreRecord], first: ScoreRecord, me
                     f"The candidates' {task} conversations differ in their openings, turns or partner, so "
                     f"{metric} cannot rank them. Remove that setting from the search."
                 )
-            if metric not in scores.means:
+            if (mean := scores.means(scores.setup.subsets[-1]).get(metric)) is None:
                 raise UserError(f"Some candidates have no {metric}. Choose another metric for `by`.")
-            means.append(scores.means[metric])
+            means.append(mean)
     return fmean(means)

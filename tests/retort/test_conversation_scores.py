@@ -1,6 +1,7 @@
 """How the scores of whole conversations reach metrics.json, tables, findings, claims and searches."""
 
 import gzip
+import logging
 import shutil
 from dataclasses import replace
 from statistics import fmean
@@ -10,21 +11,24 @@ import pytest
 from rich.console import Console
 from scipy import stats
 
+from datamodules.audit.judges import save_training_text
 from evaluation.conversations.catalogue import CONVERSATION_METRICS
 from evaluation.conversations.conversation import read_conversations
-from evaluation.conversations.metric import Conversations
+from evaluation.conversations.metric import ConversationMetric, Conversations
 from evaluation.conversations.quality import ChatQuality
 from evaluation.judge.judge import Judge
 from retort.commands.compare import compare
 from retort.commands.measure import measure
+from retort.reports.charts import turn_charts
 from retort.reports.comparison import compare_entries
 from retort.reports.entries import Entry, ScoredRun, add_baselines
 from retort.reports.findings import findings
-from retort.reports.runs import open_results
+from retort.reports.runs import compare_runs, open_results
 from retort.reports.summary import print_summary
 from retort.reports.sweeps import find_sweeps
 from retort.run.folder import RunFolder
 from retort.run.migrations import read_config
+from retort.run.opening import open_run
 from retort.run.score_record import ScoreRecord
 from retort.studies.claims import verdicts
 from retort.studies.conversations import mean_conversation_score
@@ -156,7 +160,14 @@ def test_a_swept_setting_is_plotted_against_the_scores_of_conversations(run):
     assert scores == pytest.approx([20, 5], abs=1)
 
 
-def test_measure_adds_a_judges_and_a_users_scores_to_finished_conversations(run, small_run, server, tmp_path):  # noqa: F811
+def test_measure_adds_a_judges_and_a_users_scores_to_finished_conversations(
+    run,
+    small_run,
+    server,  # noqa: F811
+    tmp_path,
+    caplog,
+):
+    caplog.set_level(logging.INFO)
     copied = copy_of(run, tmp_path / "run")
     server.answer = lambda request: completion("2" if "both A and B" in str(request) else "0")
     with manuals_ideas(tmp_path) as ideas:
@@ -164,7 +175,11 @@ def test_measure_adds_a_judges_and_a_users_scores_to_finished_conversations(run,
         printed = command_output(measure, copied.path, "metrics=coherence,llm_judge,chat_questions", *words)
         with pytest.raises(UserError, match=r"chat_questions scores conversations, and .* has none"):
             command_output(measure, small_run.path, "--config-dir", ideas, "metrics=chat_questions")
-    scores = scores_of(copied, "random")["novel"]
+    announced = [line for line in caplog.messages if line.startswith("Making")]
+    assert announced == [f"Making {len(server.requests)} calls to m at {server.url}."]
+    scores = scores_of(copied, "random")["all"]
+    # This judge lacks its training text, so no opening is known to be novel for it.
+    assert "chat_quality" not in scores_of(copied, "random")["novel"]
     assert (scores["llm_judge"], scores["chat_llm_judge"], scores["chat_questions"]) == (0, 2, 0)
     assert scores["chat_echo"] == scores_of(run, "random")["novel"]["chat_echo"]
     judge = ChatQuality(Judge.open(JUDGE)[0], ["en-en"], "")
@@ -172,6 +187,52 @@ def test_measure_adds_a_judges_and_a_users_scores_to_finished_conversations(run,
     assert scores["chat_quality"] == pytest.approx(fmean(expected))
     assert all(title in printed for title in ("Chat-quality", "Chat-LLM", "Chat-asks"))
     assert compared(copied.path)["en-en", "all", "parrot", "chat_quality"]["gap_low"]
+
+
+def test_chat_quality_leaves_out_the_dialogues_that_its_judge_was_trained_on(run, tmp_path):
+    copied = copy_of(run, tmp_path / "run")
+    judge = shutil.copytree(ROOT / "tests" / "retort" / "format_5" / "judge", tmp_path / "judge")
+    dialogues, chats = (
+        open_run(run.path).corpus.splits["test"],
+        read_conversations(run.conversations("model")),
+    )
+    save_training_text([dialogues[int(chat.dialogue)] for chat in chats[:2]], judge / "corpus.jsonl.gz")
+    command_output(measure, copied.path, "metrics=coherence", f"metrics.coherence.judge={judge}")
+    metric, table = ChatQuality(Judge.open(judge)[0], ["en-en"], ""), compared(copied.path)
+    seen = read_json(copied.metrics)["metrics"]["coherence"]["seen"]
+    novel = [position for position, chat in enumerate(chats) if chat.dialogue not in seen]
+    assert novel[0] >= 2
+    for system, label in {"model": "tiny", "people": "people"}.items():
+        values = metric.measure(Conversations(read_conversations(run.conversations(system)))).values
+        stored = scores_of(copied) if system == "model" else read_json(copied.metrics)["references"]["en-en"]
+        assert fmean(values) != pytest.approx(fmean(np.take(values, novel)), abs=1e-2)
+        for subset, kept in {"all": values, "novel": np.take(values, novel)}.items():
+            expected = pytest.approx(fmean(kept), abs=1e-3)
+            assert stored[subset]["chat_quality"] == expected
+            assert float(table["en-en", subset, label, "chat_quality"]["score"]) == expected
+        assert stored["novel"]["chat_echo"] == stored["all"]["chat_echo"]
+    record = ScoreRecord.read(copied.score_record("model"))
+    by_turn = record.tasks["en-en"].conversations.by_turn["chat_quality"]
+    of_novel = metric.measure(Conversations(chats[position] for position in novel))
+    assert by_turn == pytest.approx(of_novel.by_turn, abs=1e-3)
+    assert any(f"behind {12 - len(novel)} of the 12 en-en conversations" in note for note in record.notes)
+
+
+def test_a_users_turn_title_reaches_its_chart(run, tmp_path):
+    copied = copy_of(run, tmp_path / "run")
+    (tmp_path / "ideas" / "metrics").mkdir(parents=True)
+    (tmp_path / "ideas" / "metrics" / "titled.yaml").write_text(f"titled: {{_target_: {__name__}.Titled}}")
+    command_output(measure, copied.path, "--config-dir", tmp_path / "ideas", "metrics=titled")
+    (comparison,) = compare_runs(open_results([copied.path]))[0].conversations
+    comparison.shown = ["titled"]
+    assert list(turn_charts(comparison)) == ["Characters per turn"]
+
+
+class Titled(ConversationMetric):
+    turn_title = "Characters per turn"
+
+    def turn_values(self, conversations):
+        return [list(map(len, conversation.replies)) for conversation in conversations]
 
 
 def row(run, name, repetition, seeds=(0, 1, 2), **setup):

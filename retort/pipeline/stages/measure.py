@@ -34,7 +34,7 @@ def measure_stages(run: Run, systems: Iterable[str], metrics: Mapping[str, Metri
         Measure(name, system, metrics)
         for system in systems
         for name in run.values["metrics"]
-        if name not in scores  # such a metric scores only conversations
+        if scores.get(name) != name  # otherwise the metric scores only conversations
     ]
     has_people = run.has_conversations and run.values["conversations"]["openings"] is None
     for speaker in [*systems, PEOPLE] if has_people else systems:
@@ -120,7 +120,7 @@ class Measure(_MeasuringStage):
 class MeasureConversations(_MeasuringStage):
     """Scores one system's conversations under one configured metric, or under all built-in metrics.
 
-    A learned metric's overlap with the test dialogues is ignored here, since only openings come from them.
+    `scores` holds the names of the scores that the stage computes.
     """
 
     def __init__(
@@ -148,25 +148,39 @@ class MeasureConversations(_MeasuringStage):
         for conversation in read_conversations(run.folder.conversations(self.system)):
             tasks.setdefault(conversation.task, []).append(conversation)
         stage_scores, partner = StageScores(), run.result(self.needs[0])["partner"]
+        judge_data = self.metrics[self.metric].judge_data if self.metric else None
+        seen_dialogues = run.cached(_cached_seen_by_judge)(judge_data) if judge_data else {}
         for task, of_task in tasks.items():
             conversations = Conversations(of_task, run.cached(training_text))
-            scores = self._scores(conversations, _setup(conversations, partner), stage_scores)
+            seen = {
+                position: seen_dialogues[conversation.dialogue]
+                for position, conversation in enumerate(conversations)
+                if conversation.dialogue in seen_dialogues
+            }
+            scores = self._scores(conversations, _setup(conversations, partner), seen, stage_scores)
             stage_scores.about(self.system, task).conversations = scores
         return asdict(stage_scores)
 
     def _scores(
-        self, conversations: Conversations, setup: ConversationSetup, stage_scores: StageScores
+        self,
+        conversations: Conversations,
+        setup: ConversationSetup,
+        seen: dict[int, str],
+        stage_scores: StageScores,
     ) -> ConversationScores:
-        """Score one task's conversations, and add the metrics' descriptions and notes to `stage_scores`."""
-        descriptions, values, by_turn = {}, {}, {}
+        """Score one task's conversations, and add the metrics' descriptions and notes to `stage_scores`.
+
+        `seen` is like the result of `_seen_by_judge`, but its keys are the conversations' positions.
+        """
+        descriptions, values, by_turn, turn_titles = {}, {}, {}, {}
         for name, metric in self._scoring_metrics().items():
             if self.system == PEOPLE and metric.needs_equal_lengths:
                 continue
             if not metric.applies_to_conversations(conversations):
                 continue
-            values[name], turn_means = metric.measure(conversations)
+            values[name], turn_means = metric.measure(conversations, not_plotted=seen)
             if turn_means:
-                by_turn[name] = turn_means
+                by_turn[name], turn_titles[name] = turn_means, metric.turn_title or metric.title
             # A metric may have another formula for single replies, but a score of conversations is a mean.
             description = asdict(MetricDescription.of(metric)) | {"is_mean": True}
             stage_scores.describe(name, description)
@@ -176,7 +190,14 @@ class MeasureConversations(_MeasuringStage):
                     f"{name} could not score {ungraded:,} of {self.system}'s {len(conversations):,} "
                     f"{conversations[0].task} conversations. Its score excludes those."
                 )
-        return ConversationScores(setup, descriptions, values, by_turn)
+            if seen:
+                stage_scores.notes.append(
+                    f"The judge of {name} may have been trained on the dialogues behind {len(seen):,} of the "
+                    f"{len(conversations):,} {conversations[0].task} conversations, or on paraphrases of "
+                    "them. Tables and plots exclude those conversations from that score."
+                )
+        seen_by_metric = dict.fromkeys(values, seen) if seen else {}
+        return ConversationScores(setup, descriptions, values, by_turn, turn_titles, seen_by_metric)
 
 
 def _setup(conversations: Conversations, partner: str | None) -> ConversationSetup:
