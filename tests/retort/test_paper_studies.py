@@ -110,7 +110,7 @@ def test_the_conversation_study_shares_the_retrieval_studys_model_and_tests_ever
     settings.append("data.limit=48")  # a verdict needs at least 10 novel dialogues
     settings.append(f"model.pretrained={causal_folders['gpt2']}")
     study_here("retrieval_dailydialog_small", tmp_path / "out", "--row", "No retrieval", *settings)
-    judge = ROOT / "tests" / "retort" / "format_4" / "judge"
+    judge = ROOT / "tests" / "retort" / "format_5" / "judge"
     settings += [f"metrics.coherence.judge={judge}", "conversations.count=10", "conversations.turns=3"]
     plan, _ = study_here("conversations_dailydialog_small", tmp_path / "out", "--plan", *settings)
     assert (plan["runs"], plan["fits"]) == (4, 0)
