@@ -84,10 +84,11 @@ class TurnsToLoop(ConversationMetric):
 
     def turn_values(self, conversations: Conversations) -> TurnValues:
         """Give each turn 100 until the conversation's first loop, and 0 from that turn on."""
-        return [
-            list(accumulate((0 if _loops(turn) else 100 for turn in _scored_turns(conversation)), min))
+        by_conversation = (
+            accumulate((0 if _loops(turn) else 100 for turn in _scored_turns(conversation)), min)
             for conversation in conversations
-        ]
+        )
+        return [list(values) for values in by_conversation]
 
     def conversation_values(
         self, conversations: Conversations, turn_values: TurnValues | None

@@ -77,11 +77,11 @@ def row_of(cache: Any, row: int, start: int = 0) -> KeysAndValues:
 
 def fill_rows(cache: Any, rows: Sequence[KeysAndValues], lengths: np.ndarray, width: int) -> None:
     """Fill an empty `transformers` cache with each row's first `lengths[row]` positions, left-padded."""
-    for index, longest in rows[lengths.argmax()].items():
+    for index, longest in rows[int(lengths.argmax())].items():
         layer = cache.layers[index]
         layer.update(
             *(part.new_zeros(()).expand(len(rows), len(part), width, part.shape[2]) for part in longest)
         )
-        for row in np.flatnonzero(lengths):
+        for row in np.flatnonzero(lengths).tolist():
             for filled, part in zip((layer.keys, layer.values), rows[row][index], strict=True):
                 filled[row, :, width - lengths[row] :] = part[:, : lengths[row]]

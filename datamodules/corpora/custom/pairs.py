@@ -77,7 +77,7 @@ def _preference_messages(reader: MessageReader, line: int, value: Any) -> list[M
 
 def _implicit_prompt(reader: MessageReader, record: Fields, layout: Layout) -> str:
     """Return the words that start both replies of a record without a prompt, as in TRL's implicit format."""
-    texts = [record[layout.chosen], record.get(layout.rejected)]
+    texts: list[Any] = [record[layout.chosen], record.get(layout.rejected)]
     if layout.context or not all(isinstance(text, str) and reader.turns_in(text) is None for text in texts):
         return ""
     # Any other text may be the real prompt, in a field whose name Retort does not know.
