@@ -52,6 +52,7 @@ TRL_SETTINGS = {
     "bf16": False,
     "pad_to_multiple_of": None,
 }
+TRL_PAIRS_PER_PASS = 2  # faster than 1 or 8. Without the prompts' logits, one pass per step is faster.
 TokenPair = dict[str, list[int]]  # `prompt_ids`, `chosen_ids` and `rejected_ids`
 
 
@@ -177,10 +178,11 @@ def trl_dpo(settings: Sequence[str], pairs: list[TokenPair], count: int, reply_l
             return result
 
     name = model_settings["pretrained"]
+    passes = 1 if reply_logits_only else size // TRL_PAIRS_PER_PASS
     with TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         arguments = {
-            "per_device_train_batch_size": size,
-            "precompute_ref_batch_size": size,
+            "per_device_train_batch_size": size // passes,
+            "gradient_accumulation_steps": passes,
             "learning_rate": values["optim"]["lr"],
             "beta": model_settings["beta"],
             "loss_type": ["sigmoid", "sft"],
@@ -203,6 +205,6 @@ def trl_dpo(settings: Sequence[str], pairs: list[TokenPair], count: int, reply_l
         )
         trainer.train()
     reference_seconds, training_seconds = (
-        seconds / count * len(epoch) for seconds in (sum(reference_times[1:]), ends[-1] - ends[0])
+        seconds / count * len(epoch) for seconds in (sum(reference_times[passes:]), ends[-1] - ends[0])
     )
     return _figures(epoch.size, reference_seconds, training_seconds) | {"trl": trl.__version__}
