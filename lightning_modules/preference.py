@@ -15,7 +15,7 @@ from lightning.pytorch import Callback
 from torch import Tensor
 
 from datamodules.batch import Batch
-from datamodules.datamodule import DialogueData, SplitLoader
+from datamodules.datamodule import DialogueData, SplitLoader, StepTotals
 from datamodules.settings import Views
 from lightning_modules.callbacks.preferences import PreferenceValidation, ReferencePass
 from lightning_modules.inference.seeding import seeded
@@ -148,17 +148,10 @@ class PreferenceMethod(Seq2Seq):
         The pairs are weighed as if they formed one optimiser step, so batching does not affect the result.
         """
         rows = np.concatenate(loader.batches)
-        # Column 1 counts the tokens of both replies, and column 3 those of any backward direction's targets.
-        tokens = loader.split.lengths(training=True)[rows].sum(axis=0).tolist()
-        rejected_tokens = int(loader.split.rejected.lengths(rows).sum())
+        step_totals = StepTotals.of(loader.split, rows, loader.split.lengths(training=True)[rows])
         self._figures = {}
         for batch in filter(lambda batch: not batch.filler, loader):
-            assert batch.rejected is not None
-            batch.pair_weight = 1 / len(rows)
-            batch.forward.token_weight = 1 / (tokens[1] - rejected_tokens)
-            batch.rejected.token_weight = 1 / rejected_tokens
-            if batch.backward is not None:
-                batch.backward.token_weight = 1 / tokens[3]
+            step_totals.weigh(batch)
             with seeded(self.device, self.spec.seed, batch.number):
                 self._loss(move_data_to_device(batch, self.device))
         totals: Counter[str] = Counter()

@@ -117,7 +117,9 @@ def retort_dpo(settings: Sequence[str], count: int) -> Figures:
     data.default_spec = method.batch_spec()
     epoch, loader = list(data.train_dataloader()), data.pairs("train")
     costs = [sum(map(_cost, step.batches)) for step in epoch]
-    steps = [epoch[number] for number in (np.argmin(costs), *typical(costs, count))]  # the first is a warm-up
+    steps = [
+        epoch[number] for number in (int(np.argmin(costs)), *typical(costs, count))
+    ]  # the first is a warm-up
     del epoch
 
     # The reference pass forms its own batches. Time a sample of those, after scoring the pairs of `steps`.
