@@ -73,7 +73,7 @@ def scores_by_bot(
     }
 
 
-def dailydialog_texts(count: int) -> tuple[list[Sequence[str]], list[str]]:
+def dailydialog_texts(count: int) -> tuple[list[tuple[str, ...]], list[str]]:
     """Return `count` novel validation dialogues of at least eight turns, and the training responses."""
     values = compose_config(parse_overrides(["data=dailydialog", *corpus_root("dailydialog")]))
     corpus = AuditedCorpus.audit(read_corpus(values), typed_config(values).data)
