@@ -33,7 +33,7 @@ from speed.inputs import prepared
 from speed.measuring import Figures, in_own_process
 
 # The peak learning rates, chosen by validation perplexity. docs/performance.md lists the rates tried.
-STOCK_RATE, RETORT_RATE = 6e-3, 1e-2
+STOCK_RATE, RETORT_RATE = 9e-3, 1.5e-2
 # The learning rate decays to zero at the last step, so a shorter training is a new run and not an early stop.
 # Retort trains for these shares of the baseline's steps, in turn, until it reaches the baseline's perplexity.
 STEP_SHARES = (0.6, 0.7, 0.85, 1.0)
