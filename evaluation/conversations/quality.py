@@ -1,7 +1,7 @@
 """`chat_quality`: whether a system's turns both follow from the conversation and add to it, from 0 to 100.
 
-A turn's value is the geometric mean of its coherence and its lexical diversity, so it needs both. Coherence
-alone is kind to a system that keeps rewording the same safe reply. Diversity alone rewards random replies.
+A turn's value is the geometric mean of its coherence and its lexical diversity, so a turn needs both to
+score well. Neither part is fitted to human ratings.
 """
 
 import math
