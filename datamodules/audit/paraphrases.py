@@ -13,7 +13,7 @@ from datamodules.dialogue import Dialogue
 
 PARAPHRASE_COSINE = 0.5
 # The cosine ignores words that the training set lacks, such as new names, up to this share of a dialogue's
-# squared norm. Above it they count, or the few common words that remain would match almost any dialogue.
+# distinct words. Above it they count, or the few common words that remain would match any dialogue.
 _IGNORED_UNKNOWN_SHARE = 0.5
 
 # A query is a held-out dialogue's TF-IDF vector. For speed, the search may skip words that occur in more than
@@ -139,11 +139,12 @@ def _matches(
 
 def _drop_unknown_words(queries: sparse.csr_array, is_known: np.ndarray) -> None:
     """Remove unknown words from unit vectors, in place. Renormalise each vector that is mostly known."""
+    words = np.diff(queries.indptr)
     queries.data *= is_known[queries.indices]
     queries.eliminate_zeros()
-    known_shares = queries.power(2).sum(axis=1)
-    norms = np.where(known_shares >= 1 - _IGNORED_UNKNOWN_SHARE, np.sqrt(known_shares), 1)
-    queries.data /= norms.repeat(np.diff(queries.indptr))
+    known_words = np.diff(queries.indptr)
+    is_mostly_known = words - known_words <= _IGNORED_UNKNOWN_SHARE * words
+    queries.data /= np.where(is_mostly_known, np.sqrt(queries.power(2).sum(axis=1)), 1).repeat(known_words)
 
 
 def _norms_from_each_level(vectors: sparse.csr_array, levels: np.ndarray) -> np.ndarray:

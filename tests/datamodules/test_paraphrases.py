@@ -51,7 +51,7 @@ def test_one_shared_word_is_no_paraphrase_of_a_tiny_training_set():
 
 
 def test_unknown_words_count_in_the_cosine_once_they_are_most_of_a_dialogue():
-    train, held_out = ["a b c", "a d"], ["a b x y z", "c d x y y"]
+    train, held_out = ["a b c", "a d"], ["a b x y z", "c x y y"]
     vectorizer = TfidfVectorizer(analyzer=str.split, sublinear_tf=True, vocabulary=list("abcdxyz"))
     cosines = (vectorizer.fit_transform(train) @ vectorizer.transform(held_out).T).toarray().max(axis=0)
     found = find_paraphrases(list(map(dialogue, train)), list(map(dialogue, held_out)))

@@ -131,7 +131,9 @@ def test_another_seed_costs_calls_only_when_sampling_and_new_weights_always_do(r
 
     assert calls("decode.seed=1") == 0
     assert [calls("decode=sample", f"decode.seed={seed}") for seed in (0, 1, 0)] == [1, 1, 0]
-    run.config.write_text(run.config.read_text().replace("revision: null", "revision: retrained"))
+    config = yaml.safe_load(run.config.read_text())
+    config["model"]["revision"] = "retrained"
+    run.config.write_text(yaml.safe_dump(config, sort_keys=False))
     assert calls() == 1
 
 

@@ -25,6 +25,10 @@ CHOICES = {
     group: [f"{group}={path.stem}" for path in sorted((ROOT / "conf" / group).glob("*.yaml"))]
     for group in GROUPS
 }
+CHOICES["conversations"] = [
+    choice.replace("=partner", "=partner conversations.partner=runs/partner")
+    for choice in CHOICES["conversations"]
+]
 # Hydra is slow, so a choice from each of the groups that should not set devices goes into one config.
 TOGETHER = zip_longest(*(CHOICES[group] for group in GROUPS if group not in ("experiment", "trainer")))
 # These differ from the presets for en-en in their tasks, and the test of the nine settings composes them too.

@@ -52,7 +52,7 @@ def run(request, tmp_path_factory):
 
 
 def test_a_run_leaves_every_result_in_its_folder(run):
-    assert all(path.exists() for path in run.contents)
+    assert [path.name for path in run.contents if not path.exists()] == ["conversations"]  # off by default
     systems = read_json(run.metrics)["systems"]
     assert list(systems) == ["model", "knn", "copy", "parrot", "random", "constant"]
     for tasks in systems.values():

@@ -62,6 +62,8 @@ CHANGES = {
         "decode.batch_size": 2,
     },
     **{"rerank._target_": "fresh.Fresh rerank.candidates=2", "rerank.name": "other", "rerank.candidates": 3},
+    **{"conversations.name": "self", "conversations.count": "1 conversations=self", "pairs.count": 2},
+    **{"conversations.turns": "2 conversations=self", "conversations.tasks": "en-en conversations=self"},
 }
 LISTED = """
 from dataclasses import dataclass
@@ -122,6 +124,7 @@ def run(ideas, tmp_path_factory):
 def results(folder):
     """Every file that a stage writes, but for those with times or paths."""
     patterns = ("metrics.json", "predictions/**/*.json*", "datastore/*/*", "stages/*/*", "logs/evidence.json")
+    patterns += ("conversations/*.jsonl",)
     files = [path for pattern in patterns for path in folder.path.glob(pattern)]
     # A checkpoint holds its settings for decoding, so equal weights may have another hash.
     found = {
@@ -159,7 +162,8 @@ def assert_as_fresh(run, ideas, tmp_path, *changes, named=()):
 def test_every_other_setting_is_refused_by_eval_and_by_a_resume(run, ideas):
     parent = open_run(run.path)
     saved = parent.values
-    keys = [key for key in flatten(saved) if not is_under(key, ("systems", "metrics", *NO_EFFECT, *CHANGES))]
+    tested_elsewhere = ("systems", "metrics", "conversations.partner", "conversations.openings")
+    keys = [key for key in flatten(saved) if not is_under(key, (*tested_elsewhere, *NO_EFFECT, *CHANGES))]
     assert len(keys) > 50 and CHANGES.keys() < flatten(saved).keys()
     for key in keys:
         set_value(values := copy.deepcopy(saved), key, "another")
