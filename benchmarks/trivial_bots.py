@@ -23,7 +23,7 @@ from retort.config.typed import typed_config
 from speed.inputs import corpus_root
 
 PEOPLE = "people"
-# A model wrote both lists. The bots that ask these questions use up their list before they repeat one.
+# A language model wrote both lists. A bot asks every question in its list before it repeats one.
 STOCK_QUESTIONS = (
     *("What do you do for a living?", "Do you have any pets?", "Where are you from?", "How was your day?"),
     *("What is your favorite food?", "Do you like music?", "What are your hobbies?", "How old are you?"),

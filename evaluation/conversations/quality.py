@@ -15,13 +15,13 @@ from evaluation.pretrained import best_device
 from retort_core.text import letter_tokens
 
 _REVISION = 2  # raise it when the formula changes, so that old and new scores are not compared
-# A word counts as repeated if it is among its speaker's last this many words. Without such a limit, common
-# words would lower the diversity of every long turn and every long conversation.
+# How many of a speaker's latest words are searched for a repeat. Without such a limit, common words would
+# lower the diversity of every long turn and every long conversation.
 _RECENT_WORDS = 50
 
 
 def lexical_diversity(conversation: Conversation) -> list[float]:
-    """Return, for each turn of the system, the percentage of its words that its speaker has not just used.
+    """Return, for each of the system's turns, the percentage of words that the speaker has not just used.
 
     A turn without words gets 0. In a script without spaces, such as Chinese, each character is a word.
     """

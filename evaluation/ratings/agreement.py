@@ -33,8 +33,8 @@ class Rated:
 class Correlation(NamedTuple):
     """Spearman's correlation with its 95% confidence interval.
 
-    All three values are None if either variable is constant. The interval is also None if the replies have
-    fewer than `FEWEST_DIALOGUES` distinct contexts.
+    All three values are None if either variable is constant. The interval is also None if there are fewer
+    than `FEWEST_DIALOGUES` contexts, conversations or systems to resample.
     """
 
     spearman: float | None
@@ -118,8 +118,9 @@ def context_words(context: Sequence[str]) -> tuple[str, ...]:
 
 
 def reply_scores(metric: Metric, rows: Sequence[Prediction]) -> np.ndarray | None:
-    """Score each result of `predictions`. A reply gets NaN if it lacks a reference that the metric needs.
+    """Score each of the `rows` that `predictions` returned.
 
+    A reply gets NaN if the metric leaves it ungraded, or needs a reference that the reply lacks.
     Return None if the metric applies to none of the replies, or is corpus-level, like Distinct.
     """
     try:

@@ -86,7 +86,7 @@ def conversation_agreement(
 
 
 def _opening_or_whole(conversation: Conversation) -> list[str]:
-    """Return the texts by which the bootstrap groups conversations. Those with one opening stay together."""
+    """Return the opening, or else all messages. The bootstrap groups conversations by these texts."""
     opening = conversation.utterances_before(conversation.opening)
     return opening or [message["content"] for message in conversation.messages]
 
@@ -100,7 +100,6 @@ def _conversation_scores(metric: ConversationMetric, rated: Sequence[RatedConver
     for batch in indices.values():
         conversations = Conversations(rated[index].conversation for index in batch)
         if metric.applies_to_conversations(conversations):
-            scores[batch] = np.array(
-                metric.measure(conversations).values, dtype=np.float64
-            )  # None becomes NaN
+            values = metric.measure(conversations).values
+            scores[batch] = np.array(values, dtype=np.float64)  # None becomes NaN
     return scores

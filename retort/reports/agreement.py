@@ -27,7 +27,7 @@ from retort_core.errors import UserError
 
 @dataclass(frozen=True)
 class SetAgreement:
-    """How well each metric agrees with one set's ratings. All dicts are by the metric's name."""
+    """How well each metric agrees with one set's ratings. The mappings' keys are the metrics' names."""
 
     name: str
     size: int
@@ -89,7 +89,7 @@ class RatedConversations:
     def agreement(self, metrics: Mapping[str, Metric], requested: Collection[str]) -> list[SetAgreement]:
         """Correlate the metrics with each set. Each `requested` metric must score at least one conversation.
 
-        A metric of single replies counts with its mean over the turns, unless each turn would cost money.
+        A metric of single replies is averaged over the system's turns, unless it is `costly`.
         """
         scores = conversation_metrics(metrics)
         for name, metric in metrics.items():
@@ -146,7 +146,10 @@ def _titles(metrics: Mapping[str, Metric]) -> dict[str, str]:
 
 
 def _require_scores(results: list[SetAgreement], names: list[str], tasks: list[str]) -> None:
-    """Refuse a metric that scored nothing. `names` has its name in the config, and then its other scores'."""
+    """Refuse a metric that scored nothing.
+
+    `names` holds the metric's name in the config, and then the name of its score of conversations, if any.
+    """
     if not any(name in result.correlations for name in names for result in results):
         raise UserError(
             f"{names[0]} scores none of these {', '.join(dict.fromkeys(tasks))} {results[0].unit}. It may "

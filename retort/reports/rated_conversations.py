@@ -1,7 +1,7 @@
 """The reader of records that each hold a whole conversation and its human rating.
 
 A set is a named group of rated conversations. `retort agreement` correlates metrics with ratings within each
-set. A system is the chatbot that held a conversation, in which it speaks as the assistant.
+set. A system is the chatbot that held a conversation. Its messages have the role `assistant`.
 """
 
 import unicodedata
@@ -26,7 +26,7 @@ _OPTIONAL_FIELDS = ("system", "set", "task", "opening", "self_chat")
 
 
 def holds_conversations(records: Records, named: Mapping[str, str]) -> bool:
-    """Return whether the records rate whole conversations. Beside a reply, `messages` is only its context."""
+    """Return whether the records rate whole conversations: they have `messages`, and no reply field."""
     if "messages" in named or "reply" in named:
         return "messages" in named
     _, first = records[0]
@@ -81,12 +81,12 @@ def _messages_in(values: Mapping[str, Any], reader: MessageReader) -> list[dict[
     try:
         items = reader.turns_in(values["messages"]) or []
         messages = reader.messages(0, items)
-    except BadRecord as error:  # its advice is about the settings of data=custom
+    except BadRecord as error:  # replace its advice, which is about the settings of data=custom
         raise BadRecord(f"cannot read the messages {shown(values['messages'])}. {advice}") from error
     if not messages:
         raise BadRecord(f"there are no messages in {shown(values['messages'])}. {advice}")
     for item in items:
-        # A corpus may have such messages, for photos. Here they would be scored as empty turns.
+        # The reader allows messages without content, such as photos. They would be scored as empty turns.
         if isinstance(item, dict) and not (reader.layout(item).text or reader.layout(item).calls):
             raise BadRecord(f"the message {shown(item)} has no content. {advice}")
     chat_messages = []
@@ -106,7 +106,10 @@ def _with_scored_turns(conversation: Conversation, values: Mapping[str, Any]) ->
     """Apply the record's `opening` and `self_chat`, which say which of the turns the system wrote."""
     opening, self_chat = (number_of(id_of(values.get(name)) or 0) for name in ("opening", "self_chat"))
     if opening is None or opening not in range(len(conversation.messages) + 1):
-        raise BadRecord(f"opening must count some of the messages, and not be {shown(values['opening'])}.")
+        raise BadRecord(
+            f"opening must be a number of messages, from 0 to {len(conversation.messages)}, "
+            f"not {shown(values['opening'])}."
+        )
     if self_chat not in (0, 1):
         raise BadRecord(f"self_chat must be true or false, not {shown(values['self_chat'])}.")
     conversation = replace(conversation, opening=int(opening), self_chat=bool(self_chat))

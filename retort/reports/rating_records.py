@@ -1,4 +1,4 @@
-"""The parts of a file of human ratings that are the same for rated replies and for rated conversations."""
+"""Helpers for reading a file of human ratings, shared by the readers of replies and of conversations."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _FIELDS = ("context", "reply", "messages", "system", "rating", *REFERENCES, "set
 
 
 def read_rating_records(path: Path, named: Mapping[str, str]) -> Records:
-    """Read JSON Lines, a table or Parquet. `named` holds the user's name for each field that has another."""
+    """Read JSON Lines, a table or Parquet. `named` maps default field names to the user's names."""
     names = {name: named.get(name, name) for name in _FIELDS}
     if not (records := ExampleFile(path, list(names.values())).records):
         raise UserError(
