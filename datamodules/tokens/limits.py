@@ -13,8 +13,9 @@ from datamodules.examples import Examples
 from datamodules.queries import examples_of, queries_of
 from datamodules.settings import SOURCE_CONTROL_TOKENS, DataSettings, Limits
 from datamodules.tokens.causal_encoding import encode_split
-from datamodules.tokens.encoding import EncodedSplit, all_texts, text_bounds
+from datamodules.tokens.encoding import EncodedSplit
 from datamodules.tokens.tokenizer import DialogueTokenizer, clipped
+from datamodules.tokens.utterances import all_texts, text_bounds
 
 _MINIMUMS = Limits()
 _MIN_CAUSAL_SOURCE = 512

@@ -15,7 +15,7 @@ from torch.nn.functional import logsigmoid, nll_loss
 from datamodules.batch import Batch
 from datamodules.datamodule import DialogueData
 from datamodules.settings import DataSettings, Views
-from datamodules.tokens.encoding import Utterances
+from datamodules.tokens.utterances import Utterances
 from lightning_modules.backbones.backbone import Shape
 from lightning_modules.backbones.encoder_decoder import EncoderDecoder
 from lightning_modules.inference.generator import Generator
