@@ -251,7 +251,7 @@ def _choose_systems(comparisons: list["Comparison"], names: list[str]) -> None:
 def _add_slices(
     comparisons: list["Comparison"], runs: list["Results"], keys: list[str], needs_every_metric: bool
 ) -> None:
-    from retort.reports.findings import chosen_metrics
+    from retort.reports.headlines import chosen_metrics
     from retort.reports.slices import add_slices
 
     for comparison in comparisons:
@@ -262,7 +262,7 @@ def _add_slices(
 
 def _slice_grids(comparison: "Comparison") -> list["Grid"]:
     """Return the slice tables for --subset or, by default, for the first subset that gets findings."""
-    from retort.reports.findings import chosen_metrics, shown_subsets
+    from retort.reports.headlines import chosen_metrics, shown_subsets
     from retort.reports.slice_tables import slice_tables
 
     subsets = list(comparison.tables) if comparison.named_subset else shown_subsets(comparison)[:1]
@@ -277,7 +277,7 @@ def _slice_grids(comparison: "Comparison") -> list["Grid"]:
 def _reply_grids(
     comparisons: list["Comparison"], runs: list["Results"], subset: str, count: int, sort: str
 ) -> list["Grid"]:
-    from retort.reports.findings import chosen_metrics
+    from retort.reports.headlines import chosen_metrics
     from retort.reports.reply_tables import reply_grids, widest_gap_grids
 
     grids = []

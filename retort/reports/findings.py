@@ -12,17 +12,13 @@ from typing import NamedTuple
 
 from datamodules.settings import SPLIT_TITLES
 from evaluation.conversations.catalogue import CONVERSATION_METRICS, TURNS_TO_LOOP
-from evaluation.scores.catalogue import METRICS
 from evaluation.scores.context_use import SUBSTANTIAL_RATIO, log_ratio_over_seeds
-from evaluation.scores.perplexity import LIKELIHOODS
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
 from retort.reports.comparison import DAGGER, Comparison
 from retort.reports.display import examples_text, gap_text, score_text, subset_meanings
 from retort.reports.entries import Entry
+from retort.reports.headlines import RELEVANCE, headline_metrics, judged_subsets, shown_subsets
 from retort.run.diagnostics import GOOD_RECALL
-
-# F1-gain is the word overlap with the reference, minus the overlap with other dialogues' references.
-RELEVANCE = "f1_gain"  # not BLEU or F1, which can rank a constant reply above human replies
 
 
 class Finding(NamedTuple):
@@ -107,37 +103,6 @@ def findings(comparison: Comparison) -> list[Finding]:
         *_wrong_language(comparison),
         *(finding for part in comparison.conversations for finding in _about_conversations(part)),
     ]
-
-
-def judged_subsets(comparison: Comparison) -> list[str]:
-    """Return the subsets that get findings. Leaked examples are added to reveal memorisation."""
-    if not comparison.is_testable(comparison.main_subset):
-        return []
-    if comparison.named_subset is None and comparison.is_testable("leaked"):
-        return [comparison.main_subset, "leaked"]
-    return [comparison.main_subset]
-
-
-def shown_subsets(comparison: Comparison) -> list[str]:
-    """Return the subsets that get findings or, if there are none, the narrowest subset with examples."""
-    nonempty = (name for name in (comparison.main_subset, "clean", "leaked") if name in comparison.sizes)
-    return judged_subsets(comparison) or [next(nonempty)]
-
-
-def headline_metrics(comparison: Comparison) -> list[str]:
-    """Return the metrics that get findings: F1-gain, and optional metrics with `higher_is_better` set."""
-    added = [
-        name
-        for name, metric in comparison.metrics.items()
-        if name not in (*METRICS, *LIKELIHOODS) and metric.higher_is_better is not None
-    ]
-    return added if comparison.setup else [RELEVANCE, *added]
-
-
-def chosen_metrics(comparison: Comparison) -> list[str]:
-    """Return the metrics for slices and sorted examples: the user's choice, or else the headline metrics."""
-    named = [name for name in comparison.named_metrics if name in comparison.metrics]
-    return named or headline_metrics(comparison)
 
 
 def findings_across_tasks(comparisons: Sequence[Comparison]) -> list[Finding]:

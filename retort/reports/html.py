@@ -16,7 +16,8 @@ from evaluation.scores.catalogue import METRICS
 from retort.reports import charts, display
 from retort.reports.comparison import Comparison
 from retort.reports.dot_plot import dot_plots
-from retort.reports.findings import chosen_metrics, findings, findings_legend, findings_title
+from retort.reports.findings import findings, findings_legend, findings_title
+from retort.reports.headlines import chosen_metrics
 from retort.reports.labels import setting_text
 from retort.reports.layout import (
     BOLD_MEANING,

@@ -17,8 +17,8 @@ from evaluation.metric import Metric
 from evaluation.scores.perplexity import incomparable_likelihoods
 from lightning_modules.settings import PAIR_MONITORS
 from retort.reports.display import plain, score_text
-from retort.reports.findings import RELEVANCE
 from retort.reports.formats import TerminalTable
+from retort.reports.headlines import RELEVANCE
 from retort.reports.layout import Grid, Line
 from retort.reports.runs import open_results
 from retort.run.results import Results

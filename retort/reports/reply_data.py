@@ -8,7 +8,7 @@ from evaluation.predictions import Prediction
 from retort.reports.comparison import Comparison
 from retort.reports.display import spaced_positions
 from retort.reports.entries import Entry
-from retort.reports.findings import chosen_metrics, headline_metrics
+from retort.reports.headlines import chosen_metrics, headline_metrics
 from retort.reports.per_reply import ReplyStatistics
 from retort.reports.replies import read_replies
 from retort.run.results import Results

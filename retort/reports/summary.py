@@ -17,15 +17,13 @@ from retort.messages import claim_notice
 from retort.reports.comparison import Comparison
 from retort.reports.display import plain, score_text, visible, with_split
 from retort.reports.findings import (
-    RELEVANCE,
     Finding,
     findings,
     findings_across_tasks,
     findings_legend,
     findings_title,
-    headline_metrics,
-    shown_subsets,
 )
+from retort.reports.headlines import RELEVANCE, headline_metrics, shown_subsets
 from retort.reports.layout import CONVERSATION_MEANINGS
 from retort.reports.runs import compare_runs
 from retort.run.folder import RunFolder
