@@ -6,31 +6,18 @@ table of scores, and its own tests.
 """
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from typing import NamedTuple
 
 from evaluation.scores.baselines import BASELINES
-from evaluation.spreadsheets import csv_text
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
-from retort.reports.comparison import Comparison, unshared_likelihoods, with_conversations
-from retort.reports.display import p_value_text, subset_definition
+from retort.reports.comparison import Comparison, unshared_likelihoods
 from retort.reports.entries import Entry
-from retort.reports.layout import Grid, Line, sentences
 from retort.studies.spec import Claim
 
 SUPPORTED, CONTRADICTED, UNDECIDED, UNRANKED = "supported", "contradicted", "undecided", "unranked"
-_LEGEND = (
-    "A gap is the first row's score minus the second row's score. Its 95% confidence interval (CI) includes "
-    "the variation between test dialogues and between training seeds. A claim is supported or contradicted "
-    f"only if p < {SIGNIFICANT}. Each p-value and CI is Holm-corrected for all of the study's tests on the "
-    "same task and subset."
-)
-_EQUIVALENCE_LEGEND = (
-    "A claim that two rows are within a margin shows a 90% CI, and is supported if the CI is inside the "
-    "margin."
-)
 _TRIVIAL_BASELINES = ("constant", "parrot")
 _INCOMPARABLE_LIKELIHOODS = {
     "perplexity": "The rows predict different tokens, so their perplexities are not comparable. "
@@ -312,7 +299,7 @@ def _superiority(
         return replace(verdict, verdict=answer, low=low, high=high)
     low, high = _with_missing_grades(difference, low, high)
     bound = high if higher_is_better else -low
-    advice = f"The CI allows a gain of up to {_number_text(bound, high - low)}."
+    advice = f"The CI allows a gain of up to {number_text(bound, high - low)}."
     if difference.is_reversible:
         advice = f"The ungraded replies could reverse the gap. {advice}"
     return replace(verdict, low=low, high=high, bound=bound, advice=advice)
@@ -327,7 +314,7 @@ def _equivalence(
         answer = SUPPORTED if abs(difference.gap) < margin else CONTRADICTED
         return replace(verdict, verdict=answer, low=low, high=high)
     bound = max(-low, high)
-    advice = f"The CI allows a difference of up to {_number_text(bound, high - low)}."
+    advice = f"The CI allows a difference of up to {number_text(bound, high - low)}."
     if _missing_grades_cross(difference, margin):
         advice = f"The ungraded replies could move the gap across the margin. {advice}"
     return replace(verdict, low=low, high=high, bound=bound, advice=advice)
@@ -352,56 +339,6 @@ def _with_missing_grades(difference: Difference, low: float, high: float) -> tup
     return min(ends), max(ends)
 
 
-def _number_text(value: float, width: float, sign: str = "") -> str:
+def number_text(value: float, width: float, sign: str = "") -> str:
     """Format a gap or an end of its interval, with more decimals if the interval's `width` is small."""
     return f"{value:{sign}z.{4 if 0 < width < 0.05 else 2}f}"
-
-
-def verdict_grid(answers: Sequence[Verdict], comparisons: Sequence[Comparison]) -> Grid:
-    titles = {
-        name: metric.title
-        for part in with_conversations(comparisons)
-        for name, metric in part.metrics.items()
-    }
-    has_several_tables = (
-        len(comparisons) > 1 or len({(verdict.corpus, verdict.task) for verdict in answers}) > 1
-    )
-    lines = []
-    for position, verdict in enumerate(answers):
-        other = f"{verdict.than} on {verdict.than_task}" if verdict.than_task else verdict.than
-        relation = "beats" if verdict.same_within is None else f"is within {verdict.same_within:g} of"
-        warnings = (f"Warning for {warning}" for warning in verdict.warnings)
-        cells = [
-            f"{verdict.better} {relation} {other} in {titles.get(verdict.metric, verdict.metric)}",
-            f"{verdict.corpus} {verdict.task} {verdict.subset}" if has_several_tables else verdict.subset,
-            _gap_text(verdict),
-            p_value_text(verdict.p),
-            " ".join(filter(None, [f"{verdict.verdict.capitalize()}.", verdict.advice, *warnings])),
-        ]
-        lines.append(Line(cells, starts_block=position > 0 and answers[position - 1].claim != verdict.claim))
-    split = comparisons[0].split if comparisons else "test"
-    legend = sentences(
-        _LEGEND,
-        _EQUIVALENCE_LEGEND if any(verdict.same_within for verdict in answers) else "",
-        *(
-            subset_definition(subset, split)
-            for subset in dict.fromkeys(verdict.subset for verdict in answers)
-        ),
-    )
-    return Grid(
-        "Claims", ["Claim", "Examples", "Gap (CI)", "p", "Verdict"], lines, is_numeric=False, legend=legend
-    )
-
-
-def claims_csv(answers: Sequence[Verdict]) -> str:
-    lines = (asdict(verdict) | {"warnings": " ".join(verdict.warnings)} for verdict in answers)
-    return csv_text([[column.name for column in fields(Verdict)], *(list(line.values()) for line in lines)])
-
-
-def _gap_text(verdict: Verdict) -> str:
-    if verdict.gap is None:
-        return ""
-    if verdict.low is None or verdict.high is None:
-        return _number_text(verdict.gap, 0, "+")
-    ends = (verdict.gap, verdict.low, verdict.high)
-    return "{} ({} to {})".format(*(_number_text(end, verdict.high - verdict.low, "+") for end in ends))

@@ -20,7 +20,7 @@ from retort.reports.html import page_template
 from retort.reports.latex import latex
 from retort.reports.layout import Grid, Line
 from retort.run.score_record import ScoreRecord, ScoreWarning
-from retort.studies.claims import ClaimSide, claims_csv, verdict_grid, verdicts, warnings_of
+from retort.studies.claims import ClaimSide, verdicts, warnings_of
 from retort.studies.comparisons import compare_rows
 from retort.studies.exhibits import ExhibitBuilder
 from retort.studies.kept import kept_baselines
@@ -34,6 +34,7 @@ from retort.studies.search_report import (
     winners_grid,
 )
 from retort.studies.spec import Study
+from retort.studies.verdict_tables import claims_csv, verdict_grid
 from retort_core.files import remove, write_text
 from retort_core.names import file_name
 

@@ -8,10 +8,11 @@ from scipy import optimize, stats
 
 from retort.reports.runs import compare_runs, open_results
 from retort.run.origin import PRETRAINING_NOTE
-from retort.studies.claims import verdict_grid, verdicts
+from retort.studies.claims import verdicts
 from retort.studies.report import Report
 from retort.studies.runner import StudyRunner
 from retort.studies.spec import Claim, Study
+from retort.studies.verdict_tables import verdict_grid
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
 from tests.retort.made_up_metrics import with_grade, write_corpus
