@@ -117,6 +117,7 @@ def read_human_ratings(
     Args:
         path: The file or folder.
         task: The languages of the rated text, such as `de-de`, in place of any recorded or guessed task.
+            Sheets of single replies keep their recorded tasks.
         named: The user's names for a file's fields, by the fields' default names.
     """
     if path.is_dir():
