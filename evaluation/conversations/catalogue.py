@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from itertools import islice
+from typing import cast
 
 from evaluation.conversations.metric import ConversationMetric, Conversations, TurnValues
 from evaluation.conversations.repetition import Echo, Repetition, TurnsToLoop
 from evaluation.metric import Metric
+from retort_core.errors import UserError
 from retort_core.text import letter_tokens
 
 TURNS_TO_LOOP = "chat_turns_to_loop"
@@ -38,10 +40,27 @@ CONVERSATION_METRICS: dict[str, ConversationMetric] = {
 }
 
 
+def score_names(metric_classes: Mapping[str, object]) -> dict[str, str | None]:
+    """Return the names of the scores of conversations, given the class of each configured metric.
+
+    Each name maps to the configured metric that computes it, or to None for a built-in score.
+    """
+    scores: dict[str, str | None] = dict.fromkeys(CONVERSATION_METRICS)
+    for name, metric_class in metric_classes.items():
+        if isinstance(metric_class, type) and issubclass(metric_class, ConversationMetric):
+            if (score := metric_class.conversation_name(name)) in scores:
+                raise UserError(f"metrics.{name} would give a second score named {score}. Rename the metric.")
+            scores[score] = name
+        elif name in CONVERSATION_METRICS:
+            raise UserError(f"metrics.{name} has the name of a built-in score. Rename the metric.")
+    return scores
+
+
 def conversation_metrics(configured: Mapping[str, Metric]) -> dict[str, ConversationMetric]:
     """Return the built-in metrics of conversations and those among `configured`, by their scores' names."""
+    names = score_names({name: type(metric) for name, metric in configured.items()})
     return CONVERSATION_METRICS | {
-        metric.conversation_name(name): metric.for_conversations()
-        for name, metric in configured.items()
-        if isinstance(metric, ConversationMetric)
+        score: cast(ConversationMetric, configured[name]).for_conversations()
+        for score, name in names.items()
+        if name is not None
     }

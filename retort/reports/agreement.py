@@ -95,12 +95,18 @@ class RatedConversations:
         for name, metric in metrics.items():
             if not metric.costly:
                 scores.setdefault(name, MeanOverTurns(metric))
+            elif not isinstance(metric, ConversationMetric):
+                raise UserError(f"{name} is costly, so it is not run on each turn of a conversation.")
+        conversations = [item.conversation for rated in self.sets.values() for item in rated]
+        for metric in metrics.values():
+            if isinstance(metric, ConversationMetric):
+                metric.prepare_with_conversations([], conversations)
         titles = _titles(scores)
         results = [
             SetAgreement(name, len(rated), "conversations", titles, *conversation_agreement(rated, scores))
             for name, rated in self.sets.items()
         ]
-        tasks = [item.conversation.task for rated in self.sets.values() for item in rated]
+        tasks = [conversation.task for conversation in conversations]
         for name in requested:
             score_names = [name]
             if isinstance(metric := metrics[name], ConversationMetric):

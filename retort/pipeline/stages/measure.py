@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import cache, partial
 
 from datamodules.audit.judges import JudgeData, subsets_changed_by_judge
-from evaluation.conversations.catalogue import CONVERSATION_METRICS, conversation_metrics
+from evaluation.conversations.catalogue import conversation_metrics, score_names
 from evaluation.conversations.conversation import Conversation, read_conversations
 from evaluation.conversations.metric import ConversationMetric, Conversations
 from evaluation.metric import Metric, Seen
@@ -21,7 +21,6 @@ from retort.run.run import Run
 from retort.run.score_record import ConversationScores, ConversationSetup, MetricDescription, short_hash
 from retort.run.scoring import annotated
 from retort.run.stage import Stage
-from retort_core.errors import UserError
 from retort_core.files import text_hash
 
 log = logging.getLogger(__name__)
@@ -45,22 +44,10 @@ def measure_stages(run: Run, systems: Iterable[str], metrics: Mapping[str, Metri
 
 
 def conversation_scores(values: Values) -> dict[str, str | None]:
-    """Return the names of the scores that a run's conversations get, if it holds any.
-
-    Each name maps to the configured metric that computes it, or to None for a built-in score.
-    """
+    """Return the `score_names` of a run's conversations, if it holds any."""
     if values["conversations"]["name"] == "none":
         return {}
-    scores: dict[str, str | None] = dict.fromkeys(CONVERSATION_METRICS)
-    for name in values["metrics"]:
-        metric_class = imported(values, f"metrics.{name}")
-        if isinstance(metric_class, type) and issubclass(metric_class, ConversationMetric):
-            if (score := metric_class.conversation_name(name)) in scores:
-                raise UserError(f"metrics.{name} would give a second score named {score}. Rename the metric.")
-            scores[score] = name
-        elif name in CONVERSATION_METRICS:
-            raise UserError(f"metrics.{name} has the name of a built-in score. Rename the metric.")
-    return scores
+    return score_names({name: imported(values, f"metrics.{name}") for name in values["metrics"]})
 
 
 class _MeasuringStage(Stage):
