@@ -142,7 +142,7 @@ class MeasureConversations(_MeasuringStage):
             seen = {
                 position: seen_dialogues[conversation.dialogue]
                 for position, conversation in enumerate(conversations)
-                if conversation.dialogue in seen_dialogues
+                if conversation.dialogue is not None and conversation.dialogue in seen_dialogues
             }
             scores = self._scores(conversations, _setup(conversations, partner), seen, stage_scores)
             stage_scores.about(self.system, task).conversations = scores
