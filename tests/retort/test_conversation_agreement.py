@@ -138,7 +138,7 @@ def test_a_metric_that_costs_money_per_reply_is_not_run_on_each_turn(tmp_path):
 
 def test_a_metric_cannot_replace_a_built_in_score(tmp_path):
     with pytest.raises(UserError, match="second score named chat_echo"):
-        figures(saved(tmp_path, made_up(2)), using(Threes).replace("mine", "echo"))
+        figures(saved(tmp_path, made_up(2)), using(Threes).replace("mine", "chat_echo"))
 
 
 def test_a_table_with_a_row_per_rater_gives_what_json_lines_gives(tmp_path):
