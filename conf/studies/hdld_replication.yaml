@@ -1,4 +1,4 @@
-# The HDLD paper's main claim, with models that are small enough for a CPU. It takes about four hours on two cores.
+# The HDLD paper's main claim, with models that are small enough for a CPU. We estimate four hours on two cores.
 # First train the judge: retort judge data=dailydialog --language-model none run_dir=judges/dailydialog_fast
 settings:
   experiment: hdld_dailydialog_small

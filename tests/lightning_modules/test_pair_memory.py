@@ -17,7 +17,7 @@ from tests.lightning_modules.simulated_passes import GPU, SimulatedTraining, as_
 
 
 def full_pass(method, source, reply):
-    """As many pairs as the planner allows. An encoder-decoder gets the most padding possible."""
+    """Return the largest batch of pairs that the planner allows, with the most padding that it can have."""
     costs = memory.training_costs(GPU, method.backbone, method, method._total_memory_factor, chunked=True)
     is_causal = isinstance(method.backbone, Causal)
     lengths = [source + 2 * reply, 2 * reply] if is_causal else [source, reply + 1]
