@@ -316,7 +316,12 @@ class AuditedCorpus:
         header |= {"paraphrases": self.paraphrases, "references": self.references}
         header |= {"audit_revision": self.audit_revision, "inherits_train": self.inherits_train}
         header |= {} if self.earlier is None else {"earlier": len(self.earlier)}
-        with atomic_path(path) as temporary, gzip.open(temporary, "wb", compresslevel=1) as stream:
+        with (
+            atomic_path(path) as temporary,
+            temporary.open("wb") as file,
+            # With no name or time in the gzip header, equal corpora give equal files.
+            gzip.GzipFile(filename="", mode="wb", compresslevel=1, fileobj=file, mtime=0) as stream,
+        ):
             stream.write(json.dumps(header).encode() + b"\n")
             for dialogues in (*self.splits.values(), self.earlier or []):
                 stream.writelines(stored_lines(dialogues))

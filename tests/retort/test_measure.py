@@ -28,7 +28,7 @@ from retort.commands.measure import measure
 from retort.config.composition import compose_config
 from retort.run.folder import RunFolder
 from retort_core.errors import INTERRUPTED, UserError
-from retort_core.files import read_json
+from retort_core.files import content_hash, read_json
 from retort_core.text import word_tokens
 from tests.evaluation.made_up_replies import made_up_predictions
 from tests.retort.made_up_metrics import report_text
@@ -141,7 +141,9 @@ def test_a_judge_that_is_stopped_twice_resumes_to_the_unbroken_one(
     assert torch.load(stopped / "unfinished/checkpoints/last.ckpt", weights_only=False)["global_step"] == 6
     command_output(judge, *resume)
     (_, ours), (_, theirs) = (Judge.open(tmp_path / name) for name in ("stopped", "unbroken"))
-    assert ours | {"seconds": 0} == theirs | {"seconds": 0} and ours["language_model"]
+    assert ours == theirs and ours["language_model"]
+    # A study reuses its scores only while this hash stays the same.
+    assert content_hash(stopped) == content_hash(tmp_path / "unbroken")
     assert not (stopped / "unfinished").exists()
 
 

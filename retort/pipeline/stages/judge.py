@@ -80,6 +80,8 @@ class TrainJudge(Stage):
         train, valid = contrast_batches(run.corpus, config)
         log.info("Training a judge from %s, with the language model %s.", encoder, language_model)
         module = JudgeTraining(judge.network, config.optim, train)
+        # Results depend on a hash of the judge's files, so these hold no time or date. Otherwise, training
+        # the same judge again would make those results out of date.
         record = {
             "encoder": encoder,
             "encoder_commit": commit,
@@ -88,7 +90,7 @@ class TrainJudge(Stage):
             "train_hash": run.record["data"]["hashes"]["train"],
             "seed": config.seed,
             "optim": asdict(config.optim),
-            **_fit(module, run),
+            "steps": _fit(module, run),
             "validation": {"subset": "novel", **_validate(module, valid, config.trainer)},
         }
         save_training_text(run.corpus.splits["train"], run.folder.path.parent / CORPUS)
@@ -104,8 +106,8 @@ def _revision(run: Run) -> str | None:
     return run.record.get("model_commit") or run.config.model.revision
 
 
-def _fit(module: JudgeTraining, run: Run) -> dict[str, int]:
-    """Train, from the last checkpoint if there is one. Return the total steps and seconds."""
+def _fit(module: JudgeTraining, run: Run) -> int:
+    """Train, from the last checkpoint if there is one. Return the total number of steps."""
     settings, checkpoint, per_epoch = run.config.trainer, run.folder.last_checkpoint, len(module.contrasts)
     steps, timer = settings.steps(per_epoch), Timer(settings.max_time)
     log.info("Training takes %s steps (%s per epoch).", f"{steps:,}", f"{per_epoch:,}")
@@ -115,7 +117,8 @@ def _fit(module: JudgeTraining, run: Run) -> dict[str, int]:
         settings, "Training", callbacks, gradient_clip_val=settings.gradient_clip_val, **limits
     )
     trainer.fit(module, ckpt_path=checkpoint if checkpoint.exists() else None)
-    return {"steps": trainer.global_step, "seconds": round(timer.time_elapsed())}
+    log.info("Training took %s seconds.", f"{timer.time_elapsed():,.0f}")
+    return trainer.global_step
 
 
 def _validate(
