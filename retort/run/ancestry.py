@@ -42,8 +42,9 @@ def origin_of(run: Run) -> ExportSource:
     # Those dialogues are either hashed under `earlier`, or gone, in which case the run has LOST_DATA_NOTE.
     if "earlier" in hashes or LOST_DATA_NOTE in notes:
         training_hash = text_hash(f"{training_hash} {hashes.get('earlier')}")
-    if PAIR_SPLITS["train"] in hashes:  # the pairs of `data.preferences` are training data too
-        training_hash = text_hash(f"{training_hash} {hashes[PAIR_SPLITS['train']]}")
+    for part in (PAIR_SPLITS["train"], "rejected"):  # pairs and rejected replies are training data too
+        if part in hashes:
+            training_hash = text_hash(f"{training_hash} {hashes[part]}")
     return ExportSource(run.folder.path.resolve().name, training_hash, PRETRAINING_NOTE in notes)
 
 

@@ -106,11 +106,23 @@ def test_a_changed_rejected_reply_counts_as_changed_data(tuned, tmp_path):
         resume_here(run)
 
 
+def record_with(rejected):
+    corpus = Corpus({split: [chat("Tea?", "Yes.", rejected=rejected)] for split in SPLITS})
+    return {"stages": {}, "data": describe_data(AuditedCorpus.audit(corpus, DataSettings()), "all")}
+
+
+def test_exports_whose_rejected_replies_differ_have_different_training_data(tuned):
+    def training_hash(rejected):
+        run = open_run(tuned.path)
+        run.record["data"] = record_with(rejected)["data"]
+        return origin_of(run).training_hash
+
+    assert len({training_hash(rejected) for rejected in ("No.", "No.", "Never.", None)}) == 3
+
+
 def test_runs_whose_rejected_replies_differ_are_not_seeds_of_one_method():
     def fingerprint(rejected):
-        corpus = Corpus({split: [chat("Tea?", "Yes.", rejected=rejected)] for split in SPLITS})
-        data = describe_data(AuditedCorpus.audit(corpus, DataSettings()), "all")
-        return Fingerprint.recorded({"stages": {}, "data": data})
+        return Fingerprint.recorded(record_with(rejected))
 
     assert fingerprint("No.").is_same_method(fingerprint("No."))
     assert not any(fingerprint("No.").is_same_method(fingerprint(other)) for other in ("Never.", None))
