@@ -123,7 +123,6 @@ def read_human_ratings(
     Args:
         path: The file or folder.
         task: The languages of the rated text, such as `de-de`, in place of any recorded or guessed task.
-            Sheets of single replies keep their recorded tasks.
         named: The user's names for a file's fields, by the fields' default names.
     """
     if path.is_dir():
@@ -145,7 +144,7 @@ def _read_folder(folder: Path, task: str | None) -> RatedReplies | RatedConversa
     if key.rates_conversations:
         records = [(str(folder), Record(record)) for record in scoring.rated_conversations(key, sheets)]
         return RatedConversations(rated_conversations(records, task, {}))
-    return RatedReplies(rated_sheets(key, sheets))
+    return RatedReplies(rated_sheets(key, sheets, task))
 
 
 def _titles(metrics: Mapping[str, Metric]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from datamodules.corpora.custom.message_fields import MessageReader
+from datamodules.corpora.custom.messages import Message
 from datamodules.corpora.custom.options import CustomOptions
 from datamodules.corpora.custom.values import BadRecord, id_of, number_of, repaired, shown
 from datamodules.example_files import REPLY_FIELDS, Record
@@ -52,8 +53,7 @@ def rated_conversations(
     for number, (where, record) in enumerate(records):
         try:
             values = fields.values_in(record)
-            conversation = Conversation(str(number), task or _task_in(values), _messages_in(values, reader))
-            conversation = _with_scored_turns(conversation, values)
+            conversation = _conversation(str(number), task or _task_in(values), values, reader)
             ratings = ratings_in(values["rating"], record.written_name(fields.names["rating"]))
         except BadRecord as error:
             raise UserError(f"{where}: {error}") from error
@@ -75,20 +75,44 @@ def _task_in(values: Mapping[str, Any]) -> str:
         ) from error
 
 
-def _messages_in(values: Mapping[str, Any], reader: MessageReader) -> list[dict[str, str]]:
-    """Read the messages in any form that `data=custom` reads, provided that they have chat roles."""
+def _conversation(name: str, task: str, values: Mapping[str, Any], reader: MessageReader) -> Conversation:
+    """Read a record's messages. Its `opening` and `self_chat` say which of them the system wrote."""
+    items = _items_in(values["messages"], reader)
+    opening, self_chat = (number_of(id_of(values.get(key)) or 0) for key in ("opening", "self_chat"))
+    if opening is None or opening not in range(len(items) + 1):
+        raise BadRecord(
+            f"opening must be a number of messages, from 0 to {len(items)}, not {shown(values['opening'])}."
+        )
+    if self_chat not in (0, 1):
+        raise BadRecord(f"self_chat must be true or false, not {shown(values['self_chat'])}.")
+    # An item with tool calls becomes several messages, so the opening is counted again.
+    opening_length = len(reader.messages(0, items[: int(opening)]))
+    messages = _chat_messages(reader.messages(0, items))
+    conversation = Conversation(name, task, messages, opening_length, bool(self_chat))
+    if not conversation.scored_positions:
+        raise BadRecord("this conversation has no turn to score. The rated system's role must be assistant.")
+    return conversation
+
+
+def _items_in(value: Any, reader: MessageReader) -> list[Any]:
+    """Return the messages as the file gives them, in any form that `data=custom` reads."""
     advice = 'Give a list of messages such as {"role": "assistant", "content": "Hello."}.'
     try:
-        items = reader.turns_in(values["messages"]) or []
+        items = reader.turns_in(value) or []
         messages = reader.messages(0, items)
     except BadRecord as error:  # replace its advice, which is about the settings of data=custom
-        raise BadRecord(f"cannot read the messages {shown(values['messages'])}. {advice}") from error
+        raise BadRecord(f"cannot read the messages {shown(value)}. {advice}") from error
     if not messages:
-        raise BadRecord(f"there are no messages in {shown(values['messages'])}. {advice}")
+        raise BadRecord(f"there are no messages in {shown(value)}. {advice}")
     for item in items:
         # The reader allows messages without content, such as photos. They would be scored as empty turns.
         if isinstance(item, dict) and not (reader.layout(item).text or reader.layout(item).calls):
             raise BadRecord(f"the message {shown(item)} has no content. {advice}")
+    return items
+
+
+def _chat_messages(messages: Sequence[Message]) -> list[dict[str, str]]:
+    """Return each message's chat role and content. A tool call gets the role `tool`, so it is not scored."""
     chat_messages = []
     for number, message in enumerate(messages, start=1):
         if message.role is None:
@@ -100,22 +124,6 @@ def _messages_in(values: Mapping[str, Any], reader: MessageReader) -> list[dict[
         role = "tool" if is_tool_call else message.role
         chat_messages.append({"role": role, "content": repaired(message.text).strip()})
     return chat_messages
-
-
-def _with_scored_turns(conversation: Conversation, values: Mapping[str, Any]) -> Conversation:
-    """Apply the record's `opening` and `self_chat`, which say which of the turns the system wrote."""
-    opening, self_chat = (number_of(id_of(values.get(name)) or 0) for name in ("opening", "self_chat"))
-    if opening is None or opening not in range(len(conversation.messages) + 1):
-        raise BadRecord(
-            f"opening must be a number of messages, from 0 to {len(conversation.messages)}, "
-            f"not {shown(values['opening'])}."
-        )
-    if self_chat not in (0, 1):
-        raise BadRecord(f"self_chat must be true or false, not {shown(values['self_chat'])}.")
-    conversation = replace(conversation, opening=int(opening), self_chat=bool(self_chat))
-    if not conversation.scored_positions:
-        raise BadRecord("this conversation has no turn to score. The rated system's role must be assistant.")
-    return conversation
 
 
 def _merged(rated: Sequence[RatedConversation]) -> list[RatedConversation]:

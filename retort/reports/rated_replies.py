@@ -84,11 +84,11 @@ def _parse_record(where: str, record: Record, fields: FieldNames) -> tuple[str, 
     return id_of(values.get("set")) or "all", Rated("", context, reply, references, ratings)
 
 
-def rated_sheets(key: Key, sheets: Sequence[Path]) -> dict[str, list[Rated]]:
+def rated_sheets(key: Key, sheets: Sequence[Path], given_task: str | None) -> dict[str, list[Rated]]:
     """Return a set of rated replies for each task and criterion.
 
     `key` records which system gave each reply on the sheets. A reply gets its example's reference only if
-    that reference was itself a reply to rate on the sheets.
+    that reference was itself a reply to rate on the sheets. `given_task` replaces the recorded languages.
     """
     raters, texts = [read_ratings(sheet, key) for sheet in sheets], read_texts(sheets, key)
     references = {
@@ -109,7 +109,8 @@ def rated_sheets(key: Key, sheets: Sequence[Path]) -> dict[str, list[Rated]]:
                 )
                 messages, reply = texts[item]
                 context = [message["content"] for message in messages]
-                rated = Rated(task.rpartition(" ")[2], context, reply, item_references, ratings, messages)
+                languages = given_task or task.rpartition(" ")[2]
+                rated = Rated(languages, context, reply, item_references, ratings, messages)
                 sets.setdefault(f"{task} {criterion}", []).append(rated)
     if not sets:
         raise UserError(f"There are no ratings yet in {', '.join(map(str, sheets))}.")

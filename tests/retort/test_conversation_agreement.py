@@ -125,6 +125,24 @@ def test_a_runs_conversations_count_with_the_turns_that_the_system_wrote(tmp_pat
         figures(path, using(GermanOnly), "--task", "it-it")
 
 
+def test_tool_calls_in_an_opening_do_not_shorten_it(tmp_path):
+    calls = [{"function": {"name": "search"}}]
+    opening = [*chat("Hi."), {"role": "assistant", "content": "Wait.", "tool_calls": calls}]
+    records = [
+        {
+            "messages": [
+                *opening,
+                {"role": "assistant", "content": "w3 " * (9 - 2 * rating)},
+                *chat("So?", "w3 " * rating),
+            ],
+            "opening": 3,
+            "rating": rating,
+        }
+        for rating in (1, 2, 3)
+    ]
+    assert figures(saved(tmp_path, records), using(Threes))["all"]["mine"]["spearman"] == pytest.approx(1)
+
+
 def test_conversations_with_one_opening_are_resampled_together(tmp_path):
     records = [one | {"messages": [*chat("Hi.", "Hello."), *one["messages"]]} for one in made_up(12)]
     assert figures(saved(tmp_path, records))["all"]["length"]["low"] is not None

@@ -6,6 +6,7 @@ import pytest
 from scipy.stats import spearmanr
 
 from evaluation.counts import score_replies
+from evaluation.metric import Metric
 from evaluation.predictions import read_predictions
 from evaluation.ratings.scoring import read_texts, sheets_in
 from evaluation.ratings.sheets import (
@@ -136,6 +137,19 @@ def test_sheets_give_each_metrics_agreement_with_the_raters(run, folder):
     assert found["f1_word"]["spearman"] == pytest.approx(spearmanr(f1, [0.5] * 5 + [1] * 5).statistic)
     # The references count only for a score that does not compare with them.
     assert (found["f1_word"]["n"], found["length"]["n"], found["raters"]["n"]) == (10, 15, 15)
+
+
+class GermanLength(Metric):
+    def values(self, replies):
+        return [len(row.prediction) if row.task == "de-de" else None for row in replies]
+
+
+def test_a_given_task_replaces_the_task_of_the_sheets(folder):
+    fill(folder, 2, GRADES)
+    metric = f"metrics.mine._target_={__name__}.GermanLength"
+    for options, scored in (([], 0), (["--task", "de-de"], 15)):
+        found = json.loads(command_output(agreement, folder, metric, *options, "--json"))
+        assert found["demo en-en coherency"]["mine"]["n"] == scored
 
 
 def test_a_sheet_gives_back_the_text_that_was_rated(tmp_path):
