@@ -176,10 +176,11 @@ _spelling = lru_cache(maxsize=_CACHED_TEXTS)(spelling)
 
 
 @lru_cache(maxsize=_CACHED_TEXTS)
-def _words(text: str) -> frozenset[tuple[str, int]]:
-    """Return the text's words as (word, occurrence number), so that a set intersection counts repeats."""
+def _words(text: str) -> frozenset[str]:
+    """Return the text's words with their occurrence numbers, so that a set intersection counts repeats."""
     counts = Counter(_spelling(text).split())
-    return frozenset([(word, repeat) for word, count in counts.items() for repeat in range(count)])
+    # These are strings, because the garbage collector would keep scanning a million cached tuples.
+    return frozenset([f"{word} {repeat}" for word, count in counts.items() for repeat in range(count)])
 
 
 def _is_close(text: str, other_text: str) -> bool:
