@@ -22,7 +22,7 @@ from retort.reports.comparison import Comparison, compare_entries
 from retort.reports.entries import Entry, ScoredRun
 from retort.run.score_record import MetricDescription, ScoreRecord, TaskRecord
 from retort.studies.claims import SUPPORTED, verdicts
-from retort.studies.spec import Claim
+from retort.studies.schema import Claim
 
 SEEDS, CORRELATIONS = range(2, 9), (0, 0.3, 0.6, 0.9)
 _TASK, _DIALOGUES = "en-en", 10

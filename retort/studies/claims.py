@@ -15,7 +15,7 @@ from evaluation.scores.baselines import BASELINES
 from evaluation.statistics.significance import FEWEST_DIALOGUES, SIGNIFICANT, Difference, holm
 from retort.reports.comparison import Comparison, unshared_likelihoods
 from retort.reports.entries import Entry
-from retort.studies.spec import Claim
+from retort.studies.schema import Claim
 
 SUPPORTED, CONTRADICTED, UNDECIDED, UNRANKED = "supported", "contradicted", "undecided", "unranked"
 _TRIVIAL_BASELINES = ("constant", "parrot")

@@ -14,7 +14,7 @@ from retort.pipeline.stages.measure import conversation_scores
 from retort.run.fingerprint import read_settings
 from retort.run.score_record import ScoreRecord
 from retort.studies.runs import StudyRun
-from retort.studies.spec import Claim
+from retort.studies.schema import Claim
 from retort_core.errors import UserError
 
 

@@ -29,7 +29,8 @@ from retort.run.results import REFERENCE
 from retort.run.run import Run
 from retort.studies.comparisons import compare_rows
 from retort.studies.runs import StudyRun
-from retort.studies.spec import Exhibit, Study
+from retort.studies.schema import Exhibit
+from retort.studies.spec import Study
 from retort_core.errors import UserError, errors_prefixed, require_choice
 from retort_core.names import file_name
 

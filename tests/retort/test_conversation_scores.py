@@ -33,7 +33,7 @@ from retort.run.score_record import ScoreRecord
 from retort.studies.claims import verdicts
 from retort.studies.conversations import mean_conversation_score
 from retort.studies.runner import StudyRunner
-from retort.studies.spec import Claim
+from retort.studies.schema import Claim
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from tests.retort.made_up_metrics import write_corpus

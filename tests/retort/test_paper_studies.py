@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from retort.studies.runner import StudyRunner
-from retort.studies.spec import shipped_studies
+from retort.studies.schema import shipped_studies
 from tests.retort.real_runs import ROOT, SMALL
 from tests.retort.small_studies import study_here
 

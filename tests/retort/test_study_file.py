@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from retort.studies.spec import Study, shipped_studies
+from retort.studies.schema import shipped_studies
+from retort.studies.spec import Study
 from retort_core.errors import UserError
 
 ROWS = "rows: {A: , B: }\n"

@@ -11,7 +11,7 @@ from retort.pipeline.stages.fit import Fit
 from retort.run.folder import RunFolder
 from retort.run.migrations import read_config
 from retort.studies.runner import StudyRunner
-from retort.studies.spec import shipped_studies
+from retort.studies.schema import shipped_studies
 from retort_core.errors import UserError
 from retort_core.files import read_json
 from tests.retort.made_up_runs import command_output, compared

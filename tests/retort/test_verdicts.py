@@ -11,7 +11,8 @@ from retort.run.origin import PRETRAINING_NOTE
 from retort.studies.claims import verdicts
 from retort.studies.report import Report
 from retort.studies.runner import StudyRunner
-from retort.studies.spec import Claim, Study
+from retort.studies.schema import Claim
+from retort.studies.spec import Study
 from retort.studies.verdict_tables import verdict_grid
 from retort_core.errors import UserError
 from retort_core.files import read_json, write_json
