@@ -179,7 +179,7 @@ _spelling = lru_cache(maxsize=_CACHED_TEXTS)(spelling)
 def _words(text: str) -> frozenset[str]:
     """Return the text's words with their occurrence numbers, so that a set intersection counts repeats."""
     counts = Counter(_spelling(text).split())
-    # These are strings, because the garbage collector would keep scanning a million cached tuples.
+    # Strings are cheaper to cache than tuples, because the garbage collector does not track them.
     return frozenset([f"{word} {repeat}" for word, count in counts.items() for repeat in range(count)])
 
 

@@ -80,8 +80,8 @@ class TrainJudge(Stage):
         train, valid = contrast_batches(run.corpus, config)
         log.info("Training a judge from %s, with the language model %s.", encoder, language_model)
         module = JudgeTraining(judge.network, config.optim, train)
-        # Results depend on a hash of the judge's files, so these hold no time or date. Otherwise, training
-        # the same judge again would make those results out of date.
+        # The record holds no time or date. Scores are reused only while the hash of the judge's files stays
+        # the same, so training the same judge again must give the same files.
         record = {
             "encoder": encoder,
             "encoder_commit": commit,
