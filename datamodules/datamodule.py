@@ -1,26 +1,35 @@
-"""The LightningDataModule, which tokenises a corpus and divides its splits into batches."""
+"""The LightningDataModule, and its data loaders for training and for evaluation."""
 
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning_utilities import apply_to_collection
+from torch import distributed
 
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.audit.pairs import extra_training_dialogues
-from datamodules.batching import PassCosts, sorted_batches
+from datamodules.batch import Batch, Step
+from datamodules.batching import PassCosts, StepSampler, hidden_labels, share_out, sorted_batches
 from datamodules.dialogue import Corpus
 from datamodules.examples import DividedCorpus, Examples, cut_splits
-from datamodules.loaders import SplitLoader, TrainingSteps, rank_and_world_size
 from datamodules.settings import HELD_OUT_SUBSETS, DataSettings, Views
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import BatchingUnits, EncodedSplit
 from datamodules.tokens.limits import fit_limits
 from datamodules.tokens.tokenizer import DialogueTokenizer
 from retort_core.errors import UserError
+from retort_core.lightning_internals import batches_begun_in_epoch
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -147,7 +156,7 @@ class DialogueData(LightningDataModule):
         )
         return fit_limits(self._make_tokenizer(texts), train, self.settings)
 
-    def train_dataloader(self) -> TrainingSteps:
+    def train_dataloader(self) -> "TrainingSteps":
         steps, (_, ranks) = TrainingSteps(self, self.batch_spec), rank_and_world_size()
         per_step = self.settings.batch_size or len(steps.lengths) / len(steps)
         if per_step < ranks:
@@ -158,7 +167,7 @@ class DialogueData(LightningDataModule):
             )
         return steps
 
-    def val_dataloader(self) -> SplitLoader:
+    def val_dataloader(self) -> "SplitLoader":
         spec = self.batch_spec
         samples = self.validation_samples(self.evaluation_settings.validation_examples)
         if not spec.validates_by_loss:
@@ -167,10 +176,10 @@ class DialogueData(LightningDataModule):
             return self.pairs("valid", self.pair_rows("valid", self.validation_subset))
         return self._batches_with_views("valid", samples[self.validation_subset], spec.views)
 
-    def test_dataloader(self) -> SplitLoader:
+    def test_dataloader(self) -> "SplitLoader":
         return self.contexts("test")
 
-    def predict_dataloader(self) -> SplitLoader:
+    def predict_dataloader(self) -> "SplitLoader":
         return self.contexts("test")
 
     @property
@@ -181,7 +190,7 @@ class DialogueData(LightningDataModule):
 
     def batches(
         self, name: str, rows: np.ndarray | None = None, split: EncodedSplit | None = None
-    ) -> SplitLoader:
+    ) -> "SplitLoader":
         """Batch the split `name`, or only its `rows`, for teacher forcing. Each batch has one task.
 
         If `split` is given, it is batched in place of `self.encoded(name)`.
@@ -189,7 +198,7 @@ class DialogueData(LightningDataModule):
         split = split or self.encoded(name)
         return SplitLoader(self, name, split, self._batches_by_length(split, rows, split.sequences))
 
-    def contexts(self, name: str, rows: np.ndarray | None = None) -> SplitLoader:
+    def contexts(self, name: str, rows: np.ndarray | None = None) -> "SplitLoader":
         """Batch `rows`, or the whole split, for decoding. Batch sizes depend only on source lengths."""
         split, costs, batches = self.encoded(name), self.batch_spec.costs, list[np.ndarray]()
         limits = (costs.tokens(self.settings.device_tokens), self.evaluation_settings.decoded_together, costs)
@@ -206,7 +215,7 @@ class DialogueData(LightningDataModule):
         rows = self.encoded(name).rejected.rows
         return rows[self.divided.in_subset(name, subset)[rows]]
 
-    def pairs(self, split: str, rows: np.ndarray | None = None) -> SplitLoader:
+    def pairs(self, split: str, rows: np.ndarray | None = None) -> "SplitLoader":
         """Batch the pairs of `pair_rows(split)`, or only those in `rows`, with `Batch.rejected` set."""
         pair_rows = self.pair_rows(split)
         rows = pair_rows if rows is None else np.intersect1d(pair_rows, rows)
@@ -223,7 +232,7 @@ class DialogueData(LightningDataModule):
                 "chosen and rejected. `retort pairs RUN` makes such a file."
             )
 
-    def _batches_with_views(self, name: str, rows: np.ndarray, views: Views) -> SplitLoader:
+    def _batches_with_views(self, name: str, rows: np.ndarray, views: Views) -> "SplitLoader":
         split = self.encoded(name).viewed(views)
         batches = self._batches_by_length(split, rows, partial(split.sequences, training=True))
         return SplitLoader(self, name, split, batches, with_views=True)
@@ -278,3 +287,154 @@ class DialogueData(LightningDataModule):
                 drawn = self.divided.sample("valid", per_task, subset)
             samples[subset] = drawn[self.divided.in_subset("valid", subset)[drawn]]
         return samples
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """Return this process's rank, and the number of processes."""
+    connected = distributed.is_available() and distributed.is_initialized()
+    return (distributed.get_rank(), distributed.get_world_size()) if connected else (0, 1)
+
+
+@dataclass
+class SplitLoader:
+    """A loader of one device's share of a split. Devices get whole batches, so no example is repeated."""
+
+    data: DialogueData
+    name: str  # the split's name
+    split: EncodedSplit
+    batches: Sequence[np.ndarray]  # the rows of each batch, over all devices
+    with_views: bool = False  # whether batches have the training method's extra inputs
+
+    def __len__(self) -> int:
+        # A device without batches gets one dummy batch. Otherwise Lightning would skip that device's hooks,
+        # and the other devices would wait for it forever.
+        rank, ranks = rank_and_world_size()
+        return max(1, len(self.batches[rank::ranks])) if len(self.split.usable_rows()) else 0
+
+    def __iter__(self) -> Iterator[Batch]:
+        return built_ahead(self.share(*rank_and_world_size()), self.data.batch_spec.device)
+
+    def share(self, rank: int, ranks: int) -> Iterator[Batch]:
+        """Yield this rank's batches, or one dummy batch if it has none."""
+        rank_batches = list(enumerate(self.batches))[rank::ranks]
+        dummy_rows = self.split.usable_rows()[:1]
+        if not len(dummy_rows):  # a split without pairs gives no batch on any device
+            return
+        for number, rows in rank_batches or [(0, dummy_rows)]:
+            no_label_dropout = np.zeros((len(rows), len(self.split.layout.labels)), bool)
+            batch = (
+                self.split.training_batch(rows, no_label_dropout)
+                if self.with_views
+                else self.split.batch(rows)
+            )
+            batch.split, batch.number, batch.filler = self.name, number, not rank_batches
+            yield batch
+
+
+class TrainingSteps:
+    """An epoch's optimiser steps. They depend only on the seed and the epoch, so resuming is exact."""
+
+    def __init__(self, data: DialogueData, spec: BatchSpec) -> None:
+        self.data, self.costs, self.device = data, spec.costs, spec.device
+        # With `data.preferences`, every method trains on that file, even one that ignores rejected replies.
+        self.name = data.divided.split_of_pairs("train")
+        self.split = data.encoded(self.name).viewed(spec.views)
+        rows = self.split.usable_rows()
+        if spec.views.rejected:
+            data.require_pairs()
+            if len(rows) < len(self.split.examples):
+                used = f"{len(rows):,} of {len(self.split.examples):,}"
+                log.warning("Training on %s examples. %s", used, self.split.rejected.left_out)
+        self.sequences = self.split.sequences(rows, training=True)
+        self.lengths = self.sequences.lengths
+        settings = data.settings
+        self.sampler = StepSampler(self.lengths[:, 0], settings.batch_size, settings.batch_tokens, data.seed)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Step]:
+        # Lightning creates the iterator before it restores its progress from a checkpoint. A generator reads
+        # the progress only when the first step is requested.
+        trainer = self.data.trainer
+        done = batches_begun_in_epoch(trainer) if trainer is not None and trainer.training else 0
+        yield from built_ahead(
+            self.epoch(self.sampler.current_epoch, done, *rank_and_world_size()), self.device
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Mark this loader as resumable. The position comes from the Trainer's progress counters."""
+        return {}
+
+    def load_state_dict(self, _: dict[str, Any]) -> None:
+        pass
+
+    def epoch(self, number: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Step]:
+        """Yield this rank's part of each step in epoch `number`, skipping the first `start` steps."""
+        split, lengths, settings = self.split, self.lengths, self.data.settings
+        token_budget = self.costs.tokens(settings.device_tokens)
+        token_budget = min(token_budget, self.costs.enough_tokens or token_budget)
+        label_kinds = len(split.layout.labels)
+        # The reference model scores each pair only once, so a pair's input must not change between epochs.
+        label_dropout = 0 if split.views.rejected else settings.label_dropout
+        hidden = hidden_labels(len(split.examples), label_kinds, label_dropout, self.data.seed, number)
+        for position, step in enumerate(self.sampler.epoch(number)[start:], start=start + 1):
+            rank_batches = share_out(step, lengths, rank, ranks, token_budget, self.costs)
+            chosen = map(self.sequences.rows, rank_batches or [step[:1]])
+            batches = [split.training_batch(rows, hidden[rows]) for rows in chosen]
+            totals = StepTotals.of(split, self.sequences.rows(step), lengths[step])
+            for batch in batches:
+                batch.split, batch.filler = self.name, not rank_batches
+                totals.weigh(batch)
+            yield Step(batches, number + position / len(self))
+
+
+class StepTotals(NamedTuple):
+    """The numbers of target tokens and of examples in an optimiser step, over all devices."""
+
+    examples: int
+    response_tokens: int
+    rejected_tokens: int
+    backward_tokens: int
+
+    @classmethod
+    def of(cls, split: EncodedSplit, rows: np.ndarray, lengths: np.ndarray) -> "StepTotals":
+        """Count the examples `rows`. `lengths` has their token counts, as from `split.lengths`."""
+        # Column 1 counts the tokens of the responses and of any rejected replies. Column 3 counts the target
+        # tokens of the backward direction.
+        totals = lengths.sum(axis=0).tolist()
+        rejected = int(split.rejected.lengths(rows).sum()) if split.views.rejected else 0
+        return cls(len(rows), totals[1] - rejected, rejected, totals[3] if split.views.backward else 0)
+
+    def weigh(self, batch: Batch) -> None:
+        """Weigh each token or pair of the batch by 1 / the step's total, or by 0 in a dummy batch."""
+        share = 0 if batch.filler else 1
+        batch.forward.token_weight = share / self.response_tokens
+        if batch.backward is not None:
+            batch.backward.token_weight = share / self.backward_tokens
+        if batch.rejected is not None:
+            batch.rejected.token_weight = share / self.rejected_tokens
+            batch.pair_weight = share / self.examples
+
+
+def built_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:
+    """Build the next item while the device works on the current one.
+
+    A thread is enough, since the backward pass and each wait for the device release the GIL.
+    """
+    if device.type == "cpu":  # the CPU has no idle cores for a second thread
+        yield from items
+        return
+
+    def build() -> T | None:
+        item = next(items, None)
+        if device.type != "cuda":
+            return item
+        with torch.cuda.device(device):  # otherwise every process would also initialise the first GPU
+            return apply_to_collection(item, torch.Tensor, torch.Tensor.pin_memory)
+
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(build)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(build)
+            yield item

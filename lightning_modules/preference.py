@@ -15,8 +15,7 @@ from lightning.pytorch import Callback
 from torch import Tensor
 
 from datamodules.batch import Batch
-from datamodules.datamodule import DialogueData
-from datamodules.loaders import SplitLoader, StepTotals
+from datamodules.datamodule import DialogueData, SplitLoader, StepTotals
 from datamodules.settings import Views
 from lightning_modules.callbacks.preferences import PreferenceValidation, ReferencePass
 from lightning_modules.inference.seeding import seeded

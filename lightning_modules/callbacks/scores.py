@@ -16,9 +16,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.audit.judges import subsets_changed_by_judge
 from datamodules.batch import Batch
-from datamodules.datamodule import DialogueData
+from datamodules.datamodule import DialogueData, SplitLoader
 from datamodules.examples import DividedCorpus
-from datamodules.loaders import SplitLoader
 from evaluation.metric import Metric
 from evaluation.metrics import SubsetScores
 from evaluation.predictions import Prediction

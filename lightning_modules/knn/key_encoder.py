@@ -17,8 +17,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from datamodules.batch import Batch
-from datamodules.datamodule import DialogueData
-from datamodules.loaders import SplitLoader
+from datamodules.datamodule import DialogueData, SplitLoader
 from datamodules.settings import DataSettings, Task
 from lightning_modules.backbones.backbone import TokenStates
 from lightning_modules.inference.generator import Generator

@@ -8,9 +8,8 @@ import torch
 from datamodules.audit.audited import AuditedCorpus
 from datamodules.batching import PassCosts
 from datamodules.corpora import demo
-from datamodules.datamodule import BatchSpec
+from datamodules.datamodule import BatchSpec, SplitLoader
 from datamodules.dialogue import SPLITS, Dialogue, ReadRequest
-from datamodules.loaders import SplitLoader
 from datamodules.settings import DataSettings, Views
 from retort_core.errors import UserError
 from tests.small_models import data_module, demo_corpus, small_setup

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from datamodules.batch import Batch
-from datamodules.loaders import SplitLoader
+from datamodules.datamodule import SplitLoader
 from evaluation.metrics import SubsetScores
 from evaluation.scores.catalogue import METRICS
 from lightning_modules.callbacks.scores import TestScores, subset_scores

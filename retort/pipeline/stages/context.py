@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.batch import Batch
-from datamodules.datamodule import DialogueData
-from datamodules.loaders import SplitLoader
+from datamodules.datamodule import DialogueData, SplitLoader
 from datamodules.shuffling import with_other_contexts
 from datamodules.tokens.causal_encoding import encode_split
 from evaluation.scores.context_use import context_use

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities import move_data_to_device
 
-from datamodules.datamodule import DialogueData
-from datamodules.loaders import SplitLoader
+from datamodules.datamodule import DialogueData, SplitLoader
 from lightning_modules.backbones.starting_point import starting_backbone
 from lightning_modules.inference.generator import ConfiguredGenerator, Generator
 from lightning_modules.preference import PreferenceMethod
