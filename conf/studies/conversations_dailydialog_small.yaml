@@ -3,6 +3,7 @@
 # All rows reuse the models of the study that this one extends, if its runs/ are in the --out folder.
 extends: retrieval_dailydialog_small
 settings:
+  data.test_examples: 300  # no claim is about single replies, and MBR makes them slow
   conversations: self
   conversations.count: 100
   metrics: coherence  # also gives conversations their chat_quality
