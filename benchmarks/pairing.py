@@ -18,7 +18,8 @@ import typer
 from evaluation.metric import Metric
 from evaluation.scores.subsets import TaskDialogues
 from evaluation.statistics.significance import SIGNIFICANT, compare_estimates
-from retort.reports.comparison import Comparison, compare_entries
+from retort.reports.comparison import Comparison
+from retort.reports.comparison_builder import compare_entries
 from retort.reports.entries import Entry, ScoredRun
 from retort.run.score_record import MetricDescription, ScoreRecord, TaskRecord
 from retort.studies.claims import SUPPORTED, verdicts

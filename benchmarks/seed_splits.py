@@ -6,7 +6,8 @@ from pathlib import Path
 
 import typer
 
-from retort.reports.comparison import Comparison, compare_entries
+from retort.reports.comparison import Comparison
+from retort.reports.comparison_builder import compare_entries
 from retort.reports.entries import Entry, add_baselines
 from retort.reports.findings import findings
 from retort.reports.labels import system_name

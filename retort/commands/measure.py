@@ -44,7 +44,7 @@ def _measure(runs: list[Path], overrides: Overrides, config_dir: Path | None) ->
     from retort.reports.display import plain
     from retort.reports.formats import TerminalTable
     from retort.reports.layout import metric_grid
-    from retort.run.scoring import ungraded_notes
+    from retort.run.score_notes import ungraded_notes
 
     require_keys(overrides, ["metrics"], "measure")
     values = compose_config(overrides, config_dir)

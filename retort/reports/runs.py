@@ -14,7 +14,8 @@ from evaluation.statistics.significance import FEWEST_DIALOGUES
 from retort.config.targets import make_metrics
 from retort.config.values import Values
 from retort.reports.comparability import require_same_split
-from retort.reports.comparison import Comparison, Score, TableRow, compare_entries
+from retort.reports.comparison import Comparison, Score, TableRow
+from retort.reports.comparison_builder import compare_entries
 from retort.reports.entries import Entry, ScoredRun, add_baselines
 from retort.reports.labels import (
     ALWAYS_SHOWN,

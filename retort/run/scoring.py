@@ -8,17 +8,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
-from typing import cast
 
-from datamodules.settings import SPLIT_TITLES
-from evaluation.counts import count_with_unknown_words, unknown_words_note
+from evaluation.counts import count_with_unknown_words
 from evaluation.predictions import Prediction
 from evaluation.protocols import lasting_parts, signature
 from evaluation.scores.baselines import BASELINES
 from evaluation.scores.catalogue import METRICS
 from evaluation.scores.published import ExperimentalSetup
 from evaluation.scores.subsets import DialogueCounts, TaskDialogues, by_task, describe_references
-from evaluation.statistics.per_dialogue import Means, Sums, ratio, statistic_from_json, statistic_to_json
+from evaluation.statistics.per_dialogue import statistic_to_json
 from evaluation.training_text import TrainingText
 from retort.config.values import Values, merged
 from retort.run.fingerprint import Fingerprint
@@ -26,14 +24,9 @@ from retort.run.folder import PEOPLE, SCORES_FORMAT
 from retort.run.parents import with_parents
 from retort.run.publishing import StageScores, SystemTaskScores, write_stage_scores
 from retort.run.run import Run
+from retort.run.score_notes import score_notes
 from retort.run.score_record import ConversationScores, MetricDescription, ScoreRecord, TaskRecord, short_hash
-from retort.run.score_warnings import (
-    TUNED_ON_VALIDATION,
-    data_warnings,
-    is_scored_on_tuning_data,
-    repetition_warnings,
-    validation_warnings,
-)
+from retort.run.score_warnings import data_warnings, repetition_warnings, validation_warnings
 from retort.run.system import main_system
 from retort_core.errors import UserError
 from retort_core.files import content_hash, write_json
@@ -124,7 +117,7 @@ def score_run(
             for subset in summary["references"][task].keys() & results.conversations.setup.subsets:
                 summary["references"][task][subset] |= results.conversations.people.get(subset, {})
 
-    notes = _notes(run, records, published, summary)
+    notes = score_notes(run, records, published, summary)
     model_hash = content_hash(run.folder.best_checkpoint) or _replies_hash(next(iter(records.values())))
     baselines = {name: records[name].shared_file for name in BASELINES if name in records}
     for system in records.keys() - BASELINES:
@@ -344,48 +337,6 @@ def _with_subset_scores(record: ScoreRecord) -> ScoreRecord:
                 scores[subset] |= results.conversations.means(subset)
         tasks[task] = replace(results, scores=scores)
     return replace(record, tasks=tasks)
-
-
-def _notes(
-    run: Run, records: Mapping[str, ScoreRecord], published: Iterable[StageScores], summary: Values
-) -> list[str]:
-    # The corpus's notes are left out. They may quote its files, and a score record holds no corpus text.
-    notes = [note for note in run.notes if note not in run.record["data"]["notes"]]
-    notes += [note for stage_scores in published for note in stage_scores.notes]
-    if tuned := [system for system in records if is_scored_on_tuning_data(run, system)]:
-        notes.append(f"{', '.join(tuned)}: {TUNED_ON_VALIDATION}")
-    notes += ungraded_notes(records).values()
-    if unknown := summary.get("unknown_words"):
-        by_system = ", ".join(f"{count:,} from {system}" for system, count in unknown.items())
-        notes.append(unknown_words_note(by_system))
-    for name, metric in summary.get("metrics", {}).items():
-        if seen := metric.get("seen"):
-            notes.append(
-                f"{name} may have been trained on {len(seen):,} of the {SPLIT_TITLES[run.evaluated_split]} "
-                "dialogues, or on paraphrases of them. Its scores on novel examples exclude those dialogues."
-            )
-    return list(dict.fromkeys(notes))
-
-
-def ungraded_notes(records: Mapping[str, ScoreRecord]) -> dict[str, str]:
-    """Return a note for each metric that could not score some replies."""
-    lacking: dict[str, list[str]] = {}
-    for system, record in records.items():
-        for name in (name for name, description in record.metrics.items() if description.counts_replies):
-            graded = total = 0
-            for results in record.tasks.values():
-                if content := results.packed_statistics.get(name):
-                    sums = cast(Sums, statistic_from_json(content, ratio))
-                    graded += round(sums.counts[:, 1].sum())
-                    total += sum(
-                        map(len, sums.values) if isinstance(sums, Means) else results.dialogues.sizes
-                    )
-            if graded < total:
-                lacking.setdefault(name, []).append(f"{total - graded:,} of {total:,} replies from {system}")
-    return {
-        name: f"{name} could not score {', '.join(counts)}. Its scores exclude those replies."
-        for name, counts in lacking.items()
-    }
 
 
 def _system_fingerprint(run: Run, system: str) -> Fingerprint:

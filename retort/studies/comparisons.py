@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from evaluation.metric import Metric
 from retort.config.values import flatten
 from retort.reports.comparability import require_same_training_data
-from retort.reports.comparison import Comparison, compare_entries
+from retort.reports.comparison import Comparison
+from retort.reports.comparison_builder import compare_entries
 from retort.reports.entries import Entry, ScoredRun, add_baselines
 from retort.reports.labels import affects_training_data
 from retort.studies.runs import StudyRun

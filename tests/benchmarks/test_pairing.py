@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.pairing import CORRELATIONS, SEEDS, Setting, error_rates, power, simulated_rows
-from retort.reports.comparison import compare_entries
+from retort.reports.comparison_builder import compare_entries
 from retort.reports.entries import Entry
 
 

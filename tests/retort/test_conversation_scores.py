@@ -20,7 +20,7 @@ from evaluation.judge.judge import Judge
 from retort.commands.compare import compare
 from retort.commands.measure import measure
 from retort.reports.charts import turn_charts
-from retort.reports.comparison import compare_entries
+from retort.reports.comparison_builder import compare_entries
 from retort.reports.entries import Entry, ScoredRun, add_baselines
 from retort.reports.findings import findings
 from retort.reports.runs import compare_runs, open_results

@@ -13,7 +13,7 @@ from retort.commands.compare import compare
 from retort.config.overrides import parse_overrides
 from retort.launch.importing import import_replies
 from retort.launch.planning import evaluation_job, training_job
-from retort.reports.comparison import compare_entries
+from retort.reports.comparison_builder import compare_entries
 from retort.reports.ranking import Ranking, print_ranking
 from retort.reports.runs import find_entries, open_results
 from retort.reports.summary import print_summary
