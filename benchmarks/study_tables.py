@@ -6,6 +6,8 @@ from pathlib import Path
 
 from retort.reports.compact import compact_conversation_grids, compact_grids
 from retort.reports.formats import markdown
+from retort.run.origin import PRETRAINING_NOTE
+from retort.studies.claims import Verdict
 from retort.studies.report import Report
 from retort.studies.runner import StudyRunner
 
@@ -14,9 +16,15 @@ SCORES_DIR = PAGE.with_suffix("")
 BLOCK = re.compile(r"(<!-- tables of (\w+) -->\n).*?(<!-- end of tables -->)", re.DOTALL)
 
 
+def without_pretraining_note(verdict: Verdict) -> Verdict:
+    """Drop the warning about unknown pretraining data, which the page gives once for all studies."""
+    return replace(verdict, warnings=tuple(text for text in verdict.warnings if PRETRAINING_NOTE not in text))
+
+
 def tables(name: str) -> str:
     runner = StudyRunner(name, {}, SCORES_DIR / name, None)
     report = Report(runner.study, runner.runs, runner.kept(), runner.searches)
+    report.verdicts = list(map(without_pretraining_note, report.verdicts))
     grids = [
         *report.claims,
         *compact_grids(report.comparisons, ["novel", "all"]),

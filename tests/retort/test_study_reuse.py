@@ -168,12 +168,10 @@ def test_planning_loads_no_reranker_and_no_metric(home, monkeypatch):
     assert "rerank._target_" in changes(file, home / "out", home)["Base, seed=0"]
 
 
-def test_the_kept_scores_of_the_manuals_results_are_not_outdated(monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["hdld_dailydialog_small", "retrieval_dailydialog_small"])
+def test_the_kept_scores_of_the_manuals_results_are_not_outdated(monkeypatch, tmp_path, name):
     monkeypatch.setenv("RETORT_CACHE", str(tmp_path))  # which has no corpus
-    kept = ROOT / "docs" / "results"
-    assert changes("hdld_dailydialog_small", kept / "hdld_dailydialog_small") == {}
-    left = changes("retrieval_dailydialog_small", kept / "retrieval_dailydialog_small")
-    assert list(left) == [f"The paper's kNN, seed={seed}" for seed in range(3)]
+    assert changes(name, ROOT / "docs" / "results" / name) == {}
 
 
 @pytest.fixture
