@@ -168,7 +168,14 @@ def test_planning_loads_no_reranker_and_no_metric(home, monkeypatch):
     assert "rerank._target_" in changes(file, home / "out", home)["Base, seed=0"]
 
 
-@pytest.mark.parametrize("name", ["hdld_dailydialog_small", "retrieval_dailydialog_small"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "hdld_dailydialog_small",
+        "retrieval_dailydialog_small",
+        *for_release("conversations_dailydialog_small"),
+    ],
+)
 def test_the_kept_scores_of_the_manuals_results_are_not_outdated(monkeypatch, tmp_path, name):
     monkeypatch.setenv("RETORT_CACHE", str(tmp_path))  # which has no corpus
     assert changes(name, ROOT / "docs" / "results" / name) == {}
