@@ -10,6 +10,7 @@ from retort.run.origin import PRETRAINING_NOTE
 from retort.studies.claims import Verdict
 from retort.studies.report import Report
 from retort.studies.runner import StudyRunner
+from retort.studies.verdict_tables import shared_warnings
 
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 SCORES_DIR = PAGE.with_suffix("")
@@ -32,8 +33,10 @@ def tables(name: str) -> str:
         *report.search_tables,
         report.costs,
     ]
-    # Drop the legends, since the page explains the tables once for all studies.
-    return markdown([replace(grid, legend="") for grid in grids], report.omissions)
+    # Drop the legends, since the page explains the tables once for all studies, but keep their warnings.
+    warnings = shared_warnings(report.verdicts, report.comparisons)
+    warnings.pop(PRETRAINING_NOTE, None)
+    return markdown([replace(grid, legend="") for grid in grids], [*warnings.values(), *report.omissions])
 
 
 def with_current_tables(page: str) -> str:

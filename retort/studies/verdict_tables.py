@@ -22,7 +22,18 @@ _EQUIVALENCE_LEGEND = (
 )
 
 
+def shared_warnings(answers: Sequence[Verdict], comparisons: Sequence[Comparison]) -> dict[str, str]:
+    """Return the warnings that every row has and several verdicts would repeat, each with its sentence."""
+    rows = [entry for comparison in comparisons for entry in comparison.entries if entry.is_trained]
+    texts = rows[0].warnings if rows and len(answers) > 1 else []
+    return {
+        text: f"Warning for every row: {text}" for text in texts if all(text in row.warnings for row in rows)
+    }
+
+
 def verdict_grid(answers: Sequence[Verdict], comparisons: Sequence[Comparison]) -> Grid:
+    """Return the table of verdicts. A warning about every row stands once, in the legend."""
+    shared = shared_warnings(answers, comparisons)
     titles = {
         name: metric.title
         for part in with_conversations(comparisons)
@@ -35,7 +46,7 @@ def verdict_grid(answers: Sequence[Verdict], comparisons: Sequence[Comparison]) 
     for position, verdict in enumerate(answers):
         other = f"{verdict.than} on {verdict.than_task}" if verdict.than_task else verdict.than
         relation = "beats" if verdict.same_within is None else f"is within {verdict.same_within:g} of"
-        warnings = (f"Warning for {warning}" for warning in verdict.warnings)
+        warnings = (f"Warning for {text}" for text in verdict.warnings if not text.endswith(tuple(shared)))
         cells = [
             f"{verdict.better} {relation} {other} in {titles.get(verdict.metric, verdict.metric)}",
             f"{verdict.corpus} {verdict.task} {verdict.subset}" if has_several_tables else verdict.subset,
@@ -46,6 +57,7 @@ def verdict_grid(answers: Sequence[Verdict], comparisons: Sequence[Comparison]) 
         lines.append(Line(cells, starts_block=position > 0 and answers[position - 1].claim != verdict.claim))
     split = comparisons[0].split if comparisons else "test"
     legend = sentences(
+        *shared.values(),
         _LEGEND,
         _EQUIVALENCE_LEGEND if any(verdict.same_within for verdict in answers) else "",
         *(

@@ -179,7 +179,8 @@ def test_each_kind_of_warning_reaches_the_verdicts_on_its_system(tmp_path):
     for run in runs:
         write_json(run.datastores / "en" / "manifest.json", {"index": {"recall": {"value": 0.5}}})
     claims = [Claim(**claim("tiny", than, "f1_word", subset="all")) for than in ("copy", "tiny + knn")]
-    plain, with_knn = verdicts(claims, compare_runs(open_results(run.path for run in runs), subsets=()))
+    compared = compare_runs(open_results(run.path for run in runs), subsets=())
+    plain, with_knn = verdicts(claims, compared)
     pretraining, no_context = plain.warnings
     assert pretraining == f"tiny: {PRETRAINING_NOTE}"
     assert "no use of its context" in no_context and no_context.endswith("(1 of 2 runs).")
@@ -188,6 +189,12 @@ def test_each_kind_of_warning_reaches_the_verdicts_on_its_system(tmp_path):
         "tiny + knn",
     ]
     assert "knn.index=IVF8,PQ4 finds 50%" in with_knn.warnings[-1]
+
+    grid = verdict_grid([plain, with_knn], compared)
+    first, second = (line.cells[-1] for line in grid.lines)
+    assert f"Warning for every row: {PRETRAINING_NOTE}" in grid.legend and "IVF8" not in grid.legend
+    assert "Warning" not in first and second.count("Warning") == 1 and "IVF8" in second
+    assert PRETRAINING_NOTE in verdict_grid([plain], compared).lines[0].cells[-1]
 
 
 @pytest.mark.release
