@@ -62,7 +62,8 @@ CHANGES = {
         "decode.batch_size": 2,
     },
     **{"rerank._target_": "fresh.Fresh rerank.candidates=2", "rerank.name": "other", "rerank.candidates": 3},
-    **{"conversations.name": "self", "conversations.count": "1 conversations=self", "pairs.count": 2},
+    **{"conversations.name": "self", "conversations.count": "1 conversations=self"},
+    "pairs.count": "4 rerank=mbr",
     **{"conversations.turns": "2 conversations=self", "conversations.tasks": "en-en conversations=self"},
 }
 LISTED = """
