@@ -47,6 +47,7 @@ class LastCheckpoint(Callback):
     frozen: Collection[str] = ()  # the names of weights not to save; a resume loads them from the base model
     is_saving_last: bool = field(default=False, init=False)
     is_in_step: bool = field(default=False, init=False)
+    signalled: bool = field(default=False, init=False)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -174,6 +175,11 @@ class Checkpoints(LastCheckpoint):
             ranks.on_first(lambda: self.save_best(trainer.global_step, {}))
         self.progress["finished"] = True
         self._save_last(trainer, due=True)
+
+    def stop_if_signalled(self) -> None:
+        """Act on a signal that arrived during or after the final save. Call this after fit, on every rank."""
+        if any(ranks.any_of(self.signalled)):
+            raise Interrupted
 
 
 def saved_progress(checkpoint: dict[str, Any]) -> tuple[int, bool]:

@@ -2,10 +2,13 @@
 
 import os
 import signal
+from unittest.mock import patch
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import Timer
 
+from lightning_modules.callbacks.checkpoints import Interrupted
 from retort.run.folder import RunFolder
 from tests.processes import Process
 from tests.retort.real_runs import SMALL, assert_same_results, curves, train_here, weights
@@ -68,6 +71,16 @@ def assert_ends_as_unbroken(broken, settings, folder):
 def test_a_run_stopped_in_training_ends_as_the_unbroken_one(tmp_path):
     run, settings = RunFolder(tmp_path / "broken"), [*TRAINING, "data.limit=4"]
     stop_training_three_times(run, settings)
+    assert_ends_as_unbroken(run, settings, tmp_path / "unbroken")
+
+
+def test_a_signal_during_the_final_save_stops_the_run_before_its_test(tmp_path):
+    run, settings = RunFolder(tmp_path / "broken"), ["data.limit=4", "trainer.max_steps=2", "knn.weight=0.5"]
+    # The Timer's hook runs just after the final save, when no further step would notice the signal.
+    late_signal = patch.object(Timer, "on_train_end", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with late_signal, pytest.raises(Interrupted):
+        train_here(run.path, *settings)
+    assert finished_stages(run) == ["prepare"] and saved_step(run) == 2
     assert_ends_as_unbroken(run, settings, tmp_path / "unbroken")
 
 

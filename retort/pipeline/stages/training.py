@@ -287,6 +287,7 @@ class Training:
             validator = make_trainer(settings, "Validating the average", Seq2Seq.configure_callbacks(method))
             (logged,) = validator.validate(method, self.data, verbose=False)
             checkpoints.keep_if_best(trainer.global_step, logged)
+        checkpoints.stop_if_signalled()
 
     def _monitor(self) -> Monitor:
         """Return the metric that selects the best checkpoint of the last phase."""
