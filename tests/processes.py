@@ -119,12 +119,13 @@ class ForkingPopen(subprocess.Popen):
 
 
 def _in_place_of_exec(command, env):
-    # `exec` would drop the parent's open files, locks and handlers. Popen returns once its pipe is closed.
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    # `exec` would drop the parent's handlers, open files and locks.
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Popen returns once its pipe is closed, and the parent may signal at once, so the handlers go first.
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     gc.enable()
     _run_as_main(command, env)
 
