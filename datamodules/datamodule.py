@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
-from lightning_utilities import apply_to_collection
 from torch import distributed
 
 from datamodules.audit.audited import AuditedCorpus
@@ -19,7 +17,9 @@ from datamodules.batch import Batch, Step
 from datamodules.batching import PassCosts, StepSampler, hidden_labels, share_out, sorted_batches
 from datamodules.dialogue import Corpus
 from datamodules.examples import DividedCorpus, Examples, cut_splits
+from datamodules.prefetch import built_ahead
 from datamodules.settings import HELD_OUT_SUBSETS, DataSettings, Views
+from datamodules.step_totals import StepTotals
 from datamodules.tokens.causal_encoding import encode_split
 from datamodules.tokens.encoding import BatchingUnits, EncodedSplit
 from datamodules.tokens.limits import fit_limits
@@ -28,8 +28,6 @@ from retort_core.errors import UserError
 from retort_core.lightning_internals import batches_begun_in_epoch
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -387,54 +385,3 @@ class TrainingSteps:
                 batch.split, batch.filler = self.name, not rank_batches
                 totals.weigh(batch)
             yield Step(batches, number + position / len(self))
-
-
-class StepTotals(NamedTuple):
-    """The numbers of target tokens and of examples in an optimiser step, over all devices."""
-
-    examples: int
-    response_tokens: int
-    rejected_tokens: int
-    backward_tokens: int
-
-    @classmethod
-    def of(cls, split: EncodedSplit, rows: np.ndarray, lengths: np.ndarray) -> "StepTotals":
-        """Count the examples `rows`. `lengths` has their token counts, as from `split.lengths`."""
-        # Column 1 counts the tokens of the responses and of any rejected replies. Column 3 counts the target
-        # tokens of the backward direction.
-        totals = lengths.sum(axis=0).tolist()
-        rejected = int(split.rejected.lengths(rows).sum()) if split.views.rejected else 0
-        return cls(len(rows), totals[1] - rejected, rejected, totals[3] if split.views.backward else 0)
-
-    def weigh(self, batch: Batch) -> None:
-        """Weigh each token or pair of the batch by 1 / the step's total, or by 0 in a dummy batch."""
-        share = 0 if batch.filler else 1
-        batch.forward.token_weight = share / self.response_tokens
-        if batch.backward is not None:
-            batch.backward.token_weight = share / self.backward_tokens
-        if batch.rejected is not None:
-            batch.rejected.token_weight = share / self.rejected_tokens
-            batch.pair_weight = share / self.examples
-
-
-def built_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:
-    """Build the next item while the device works on the current one.
-
-    A thread is enough, since the backward pass and each wait for the device release the GIL.
-    """
-    if device.type == "cpu":  # the CPU has no idle cores for a second thread
-        yield from items
-        return
-
-    def build() -> T | None:
-        item = next(items, None)
-        if device.type != "cuda":
-            return item
-        with torch.cuda.device(device):  # otherwise every process would also initialise the first GPU
-            return apply_to_collection(item, torch.Tensor, torch.Tensor.pin_memory)
-
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(build)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(build)
-            yield item

@@ -15,8 +15,9 @@ from lightning.pytorch import Callback
 from torch import Tensor
 
 from datamodules.batch import Batch
-from datamodules.datamodule import DialogueData, SplitLoader, StepTotals
+from datamodules.datamodule import DialogueData, SplitLoader
 from datamodules.settings import Views
+from datamodules.step_totals import StepTotals
 from lightning_modules.callbacks.preferences import PreferenceValidation, ReferencePass
 from lightning_modules.inference.seeding import seeded
 from lightning_modules.seq2seq import Seq2Seq

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from datamodules.datamodule import built_ahead
+from datamodules.prefetch import built_ahead
 from retort.config.composition import compose_config
 from retort.environment import set_library_defaults
 from retort.experiment import build
