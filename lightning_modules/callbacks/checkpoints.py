@@ -76,7 +76,12 @@ class LastCheckpoint(Callback):
             signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C exits immediately
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        self._save_last(trainer, self._is_due(trainer, pl_module))
+        due, stop = ranks.any_of(self._is_due(trainer, pl_module), self.signalled)
+        if due or stop:
+            self._save_last(trainer)
+        if stop:
+            log.info("Saved the state at step %d.", trainer.global_step)
+            raise Interrupted
         self.is_in_step = True
 
     def _is_due(self, trainer: Trainer, pl_module: LightningModule) -> bool:
@@ -97,16 +102,12 @@ class LastCheckpoint(Callback):
             write_checkpoint(self.last, local_checkpoint(trainer))
             log.info("Saved the state at step %d.", trainer.global_step)
 
-    def _save_last(self, trainer: Trainer, due: bool) -> None:
-        due, stop = ranks.any_of(due, self.signalled)
-        if (due or stop) and trainer.global_step > self.saved_step:
+    def _save_last(self, trainer: Trainer) -> None:
+        if trainer.global_step > self.saved_step:
             self.is_saving_last = True
             trainer.save_checkpoint(self.last, weights_only=False)
             self.is_saving_last = False
             self.saved_at, self.saved_step = time.monotonic(), trainer.global_step
-        if stop:
-            log.info("Saved the state at step %d.", trainer.global_step)
-            raise Interrupted
 
 
 @dataclass(eq=False, kw_only=True)
@@ -174,10 +175,13 @@ class Checkpoints(LastCheckpoint):
         if self.progress["best"] is None:  # a callback stopped fit before the first validation
             ranks.on_first(lambda: self.save_best(trainer.global_step, {}))
         self.progress["finished"] = True
-        self._save_last(trainer, due=True)
+        self._save_last(trainer)
 
     def stop_if_signalled(self) -> None:
-        """Act on a signal that arrived during or after the final save. Call this after fit, on every rank."""
+        """Act on a signal that arrived during or after the last step.
+
+        Call this on every rank once the fit's results are stored, because a resume skips a finished fit.
+        """
         if any(ranks.any_of(self.signalled)):
             raise Interrupted
 

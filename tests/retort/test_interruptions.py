@@ -74,14 +74,26 @@ def test_a_run_stopped_in_training_ends_as_the_unbroken_one(tmp_path):
     assert_ends_as_unbroken(run, settings, tmp_path / "unbroken")
 
 
-def test_a_signal_during_the_final_save_stops_the_run_before_its_test(tmp_path):
-    run, settings = RunFolder(tmp_path / "broken"), ["data.limit=4", "trainer.max_steps=2", "knn.weight=0.5"]
-    # The Timer's hook runs just after the final save, when no further step would notice the signal.
-    late_signal = patch.object(Timer, "on_train_end", lambda *_: signal.raise_signal(signal.SIGTERM))
+# These hooks run just before and just after the final save, when no further step would notice the signal.
+@pytest.mark.parametrize("hook", ["on_validation_end", "on_train_end"])
+@pytest.mark.filterwarnings("ignore:SWA is currently only supported every epoch")
+def test_a_signal_after_the_last_step_stops_the_run_once_its_training_is_recorded(tmp_path, hook):
+    # SWA's weights are validated and saved only after fit.
+    settings = [
+        "callbacks.average._target_=lightning.pytorch.callbacks.StochasticWeightAveraging",
+        *("callbacks.average.swa_lrs=0.01", "callbacks.average.swa_epoch_start=1", "knn.weight=0.5"),
+        *("data.limit=2", "data.batch_size=64", "trainer.max_epochs=3", "trainer.val_check_interval=3"),
+    ]
+    run, unbroken = RunFolder(tmp_path / "broken"), RunFolder(tmp_path / "unbroken")
+    late_signal = patch.object(Timer, hook, lambda *_: signal.raise_signal(signal.SIGTERM))
     with late_signal, pytest.raises(Interrupted):
         train_here(run.path, *settings)
-    assert finished_stages(run) == ["prepare"] and saved_step(run) == 2
-    assert_ends_as_unbroken(run, settings, tmp_path / "unbroken")
+    assert finished_stages(run) == ["prepare"] and saved_step(run) == 3
+    assert_ends_as_unbroken(run, settings, unbroken.path)
+    assert [phase["epochs"] for phase in run.read_record()["training"].values()] == [3]
+    torch.testing.assert_close(
+        weights(run.best_checkpoint), weights(unbroken.best_checkpoint), rtol=0, atol=0
+    )
 
 
 @pytest.mark.release
