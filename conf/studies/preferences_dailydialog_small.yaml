@@ -9,7 +9,7 @@ search: {by: f1_gain, seeds: [0]}
 rows:
   Greedy: {}
   MBR: {rerank: mbr}
-  # Both rows below train for one epoch on the same pairs, with the same batches and the same grid.
+  # Both rows below train for one epoch on the same pairs, with the same token budget per step and the same grid.
   Trained on winners: &on_pairs
     model_from: MBR
     pairs_from: MBR
