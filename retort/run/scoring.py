@@ -20,7 +20,7 @@ from evaluation.statistics.per_dialogue import statistic_to_json
 from evaluation.training_text import TrainingText
 from retort.config.values import Values, merged
 from retort.run.fingerprint import Fingerprint
-from retort.run.folder import PEOPLE, SCORES_FORMAT
+from retort.run.folder import PEOPLE, REFERENCE_STAGE, SCORES_FORMAT
 from retort.run.parents import with_parents
 from retort.run.publishing import StageScores, SystemTaskScores, write_stage_scores
 from retort.run.run import Run
@@ -361,6 +361,6 @@ def _cost(run: Run, system: str) -> dict[str, int | float]:
         "epochs": sum(phase["epochs"] for phase in phases),
         "devices": max((phase["devices"] for phase in phases), default=1),
         "replying": sum(seconds.get(name, 0) for name in sorted(needed)),
-        "after_training": sum(seconds.values()) - seconds.get("fit", 0),
+        "after_training": sum(seconds[name] for name in seconds if name not in ("fit", REFERENCE_STAGE)),
         "bytes": sum(path.stat().st_size for path in files),
     }

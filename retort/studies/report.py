@@ -39,8 +39,9 @@ from retort_core.files import remove, write_text
 from retort_core.names import file_name
 
 _COST_LEGEND = (
-    "Each figure is a mean over the row's runs. Training time includes validation. Inference time includes "
-    "any index building and tuning. If rows share a model, each row counts that model's time and disk space."
+    "Each figure is a mean over the row's runs. Training time includes validation and any reference "
+    "model's pass. Inference time includes any index building and tuning. If rows share a model, each row "
+    "counts that model's time and disk space."
 )
 
 

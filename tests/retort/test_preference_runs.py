@@ -87,6 +87,16 @@ def test_training_starts_at_ln_2_and_keeps_the_best_checkpoint_on_novel_pairs(dp
     assert list(Ranking({"one": [dpo_run.path]}).metrics) == ["preference_accuracy"]
 
 
+def test_the_cost_of_training_includes_the_reference_pass(dpo_run, tmp_path):
+    record = dpo_run.read_record()
+    parts = {name: part["seconds"] for name, part in record["training"].items()}
+    assert parts["reference model"] == record["stages"]["reference model"]["seconds"]
+    for folder in (dpo_run, eval_here(dpo_run.path, tmp_path, "knn=none")):
+        (results,) = open_results([folder.path], None)
+        cost = results.records["model"].cost
+        assert cost["training"] == pytest.approx(parts["reference model"] + parts["main"])
+
+
 def test_the_test_accuracy_and_the_validation_loss_follow_the_equations(dpo_run, settings):
     (start, data), (trained, _) = build(*SMALL, *settings), build(*SMALL, *settings)
     trained.backbone.model.load_state_dict(weights(dpo_run.best_checkpoint))

@@ -37,6 +37,7 @@ from retort.messages import as_notice
 from retort.pipeline.devices import advising_on_memory
 from retort.pipeline.stages.generator_checks import check_after_fit, check_before_fit, probe_batch
 from retort.pipeline.trainers import make_trainer
+from retort.run.folder import REFERENCE_STAGE
 from retort.run.run import Run
 from retort.run.score_record import short_hash
 from retort.tracking.curves import CurvesLogger
@@ -155,6 +156,7 @@ class Training:
         if isinstance(self.method, PreferenceMethod):
             self.method.reference = read_checkpoint(self.folder.reference_log_probabilities)
             ranks.on_first(lambda: self.run.update(has_reference_model=True))
+            self._record_cost(REFERENCE_STAGE, self.run.stages[REFERENCE_STAGE]["seconds"], epochs=0)
         saved = ranks.on_first(self._resume_point)
         first_phase, step, finished = saved or (0, None, False)
         for number, phase in list(enumerate(self.phases))[first_phase:]:
@@ -279,15 +281,19 @@ class Training:
                 f"trainer.max_time={settings.max_time} includes the training time before this resume, "
                 "and is used up. Raise it."
             )
-        cost = {"seconds": round(timer.time_elapsed(), 1), "epochs": trainer.global_step / per_epoch}
-        phases = self.run.record.get("training", {}) | {phase.name: cost | {"devices": ranks.count()}}
-        ranks.on_first(lambda: self.run.update(training=phases))
+        self._record_cost(phase.name, timer.time_elapsed(), trainer.global_step / per_epoch)
         # These callbacks change the weights once more after the last validation.
         if any(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in callbacks):
             validator = make_trainer(settings, "Validating the average", Seq2Seq.configure_callbacks(method))
             (logged,) = validator.validate(method, self.data, verbose=False)
             checkpoints.keep_if_best(trainer.global_step, logged)
         checkpoints.stop_if_signalled()
+
+    def _record_cost(self, part: str, seconds: float, epochs: float) -> None:
+        """Add the cost of one part of training, such as a phase, to run.json."""
+        cost = {"seconds": round(seconds, 1), "epochs": epochs, "devices": ranks.count()}
+        parts = self.run.record.get("training", {}) | {part: cost}
+        ranks.on_first(lambda: self.run.update(training=parts))
 
     def _monitor(self) -> Monitor:
         """Return the metric that selects the best checkpoint of the last phase."""
