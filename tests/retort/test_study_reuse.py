@@ -173,7 +173,7 @@ def test_planning_loads_no_reranker_and_no_metric(home, monkeypatch):
     [
         "hdld_dailydialog_small",
         "retrieval_dailydialog_small",
-        *for_release("conversations_dailydialog_small"),
+        *for_release("conversations_dailydialog_small", "preferences_dailydialog_small"),
     ],
 )
 def test_the_kept_scores_of_the_manuals_results_are_not_outdated(monkeypatch, tmp_path, name):
