@@ -4,6 +4,7 @@ Each package defines the dataclasses of its settings. The YAML files contain onl
 these defaults.
 """
 
+import json
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -42,6 +43,14 @@ ROUNDING = ("data.device_tokens", "decode.batch_size")
 FREE_ON_RESUME = (*NO_EFFECT, *ROUNDING, "data.root", "trainer.max_time")
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 MAX_CONVERSATION_TURNS = 500
+
+
+def device_count(devices: str) -> int | None:
+    """Return the number of devices that `trainer.devices` asks for, or None if it asks for all of them."""
+    if devices in ("auto", "-1"):
+        return None
+    ids_or_count = json.loads(devices)
+    return len(ids_or_count) if isinstance(ids_or_count, list) else ids_or_count
 
 
 @dataclass

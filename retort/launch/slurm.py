@@ -5,7 +5,6 @@
 
 import getpass
 import io
-import json
 import logging
 import os
 import re
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import submitit
 from submitit.core.utils import FailedJobError, JobPaths
 
+from conf.schema import device_count
 from retort.config.overrides import Overrides
 from retort.config.values import Values
 from retort.launch.queue import slot_environments
@@ -82,10 +82,8 @@ def _default_resources(chosen: Overrides, trainer: Values, uses_gpus: bool) -> O
     """Request GPUs, CPUs and memory in proportion to the devices, unless the user has chosen them."""
     resources = Overrides()
     gpu_request = chosen.get("gpus_per_node") or chosen.get("gres")
-    if trainer["devices"] not in ("auto", "-1"):
-        ids_or_count = json.loads(trainer["devices"])
-        devices = len(ids_or_count) if isinstance(ids_or_count, list) else ids_or_count
-    else:
+    devices = device_count(trainer["devices"])
+    if devices is None:
         is_known = bool(gpu_request) or not uses_gpus
         require(
             is_known, "trainer.devices", trainer["devices"], "a number, unless slurm.gpus_per_node is set"

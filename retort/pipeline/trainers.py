@@ -18,7 +18,7 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 from lightning.pytorch.strategies import DDPStrategy
 
-from conf.schema import TrainerSettings
+from conf.schema import TrainerSettings, device_count
 from lightning_modules.training.checkpoint_files import AtomicCheckpointIO
 from lightning_modules.training.progress import StageProgress
 from retort.pipeline.cluster import external_launcher
@@ -55,7 +55,8 @@ def make_trainer(
     precision: Any = precision_for(settings.precision, None, torch.device("cuda" if on_cuda else "cpu"))
     launcher = external_launcher()
     environments = {"torchrun": TorchElasticEnvironment, "srun": lambda: SLURMEnvironment(auto_requeue=False)}
-    distributed = settings.strategy == "ddp" or settings.devices != "1" or settings.num_nodes > 1
+    count = device_count(settings.devices)
+    distributed = settings.strategy == "ddp" or count != 1 or settings.num_nodes > 1
     if launcher and not distributed:
         raise UserError(f"{launcher} starts several processes. Add trainer=ddp, or trainer=ddp_cpu.")
     if settings.num_nodes > 1 and not launcher:
@@ -70,7 +71,7 @@ def make_trainer(
     progress = [StageProgress(title)] if settings.enable_progress_bar else []
     return Trainer(
         accelerator=settings.accelerator,
-        devices="auto" if settings.devices in ("auto", "-1") else json.loads(settings.devices),
+        devices="auto" if count is None else json.loads(settings.devices),
         num_nodes=settings.num_nodes,
         strategy=ddp if distributed else "auto",
         precision=precision,

@@ -12,7 +12,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback
 
-from conf.schema import Config, TrainerSettings
+from conf.schema import Config, device_count
 from datamodules.examples import cut_splits
 from evaluation.scores.baselines import BASELINES
 from retort.config.typed import typed_config
@@ -167,7 +167,7 @@ class _TimedModel:
 
     def __init__(self, values: Values) -> None:
         start, configured = time.perf_counter(), typed_config(values).trainer
-        self.devices = _device_count(configured)
+        self.devices = device_count(configured.devices) or max(1, torch.cuda.device_count())
         settings = replace(
             configured,
             accelerator="cpu" if configured.accelerator == "cpu" else "auto",
@@ -261,10 +261,3 @@ class _TimedModel:
                 responder.reply(move_data_to_device(batches[len(batches) // 2], self.device))
             self._seconds_to_reply[key] = (time.perf_counter() - start) * len(batches) / self.devices
         return self._seconds_to_reply[key]
-
-
-def _device_count(settings: TrainerSettings) -> int:
-    if settings.devices in ("auto", "-1"):
-        return max(1, torch.cuda.device_count())
-    devices = json.loads(settings.devices)
-    return len(devices) if isinstance(devices, list) else devices

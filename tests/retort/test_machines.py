@@ -6,13 +6,16 @@ import sys
 
 import pytest
 import torch
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
+from conf.schema import TrainerSettings
 from datamodules.prefetch import built_ahead
 from retort.config.composition import compose_config
 from retort.environment import set_library_defaults
 from retort.experiment import build
 from retort.pipeline.cluster import external_launcher
 from retort.pipeline.devices import require_working
+from retort.pipeline.trainers import make_trainer
 from retort.run.folder import RunFolder
 from retort.trained import TrainedRun
 from retort_core.errors import UserError
@@ -50,6 +53,24 @@ def test_any_model_turns_cudnns_attention_off():
 def test_a_gpu_that_torch_cannot_use_names_the_driver():
     with pytest.raises(UserError, match=r"cannot compute on cuda.*driver 580"):
         require_working(torch.device("cuda"))
+
+
+@pytest.mark.parametrize(
+    ("devices", "strategy", "expected", "ids"),
+    [
+        ("1", "auto", SingleDeviceStrategy, [0]),
+        ("[2]", "auto", SingleDeviceStrategy, [2]),
+        ("[2]", "ddp", DDPStrategy, [2]),
+        ("[0,2]", "auto", DDPStrategy, [0, 2]),
+        ("auto", "auto", DDPStrategy, [0, 1, 2, 3]),
+    ],
+)
+def test_one_gpu_starts_no_ddp_unless_asked(monkeypatch, devices, strategy, expected, ids):
+    for package in ("fabric", "pytorch"):  # Lightning then builds a Trainer for a machine with four GPUs
+        monkeypatch.setattr(f"lightning.{package}.accelerators.cuda.num_cuda_devices", lambda: 4)
+    settings = TrainerSettings(accelerator="cuda", devices=devices, strategy=strategy, precision="32-true")
+    trainer = make_trainer(settings, "", [])
+    assert type(trainer.strategy) is expected and trainer.device_ids == ids
 
 
 def test_batches_are_built_one_ahead_and_in_order():
