@@ -288,7 +288,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_
     last = torch.load(RunFolder(tmp_path / "run").last_checkpoint, weights_only=True)
     assert last["global_step"] == 3 and all(weight.isfinite().all() for weight in last["state_dict"].values())
 
-    with pytest.raises(UserError, match=r"trainer\.max_time"):
+    with pytest.raises(UserError, match=r"trainer\.max_time.* includes the [1-9]\d* s of training"):
         train_here(
             tmp_path / "run", *settings, "resume=true", "trainer.max_time=00:00:00:00", config_dir=folder
         )

@@ -278,8 +278,8 @@ class Training:
                 raise
         if not checkpoints.progress["finished"]:
             raise UserError(
-                f"trainer.max_time={settings.max_time} includes the training time before this resume, "
-                "and is used up. Raise it."
+                f"trainer.max_time={settings.max_time} is used up, because it includes the "
+                f"{math.ceil(timer.time_elapsed()):,} s of training before this resume. Raise it above that."
             )
         self._record_cost(phase.name, timer.time_elapsed(), trainer.global_step / per_epoch)
         # These callbacks change the weights once more after the last validation.
