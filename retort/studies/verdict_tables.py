@@ -7,6 +7,7 @@ from evaluation.spreadsheets import csv_text
 from evaluation.statistics.significance import SIGNIFICANT
 from retort.reports.comparison import Comparison, with_conversations
 from retort.reports.display import p_value_text, subset_definition
+from retort.reports.entries import Entry
 from retort.reports.layout import Grid, Line, sentences
 from retort.studies.claims import Verdict, number_text
 
@@ -23,16 +24,22 @@ _EQUIVALENCE_LEGEND = (
 
 
 def shared_warnings(answers: Sequence[Verdict], comparisons: Sequence[Comparison]) -> dict[str, str]:
-    """Return the warnings that every row has and several verdicts would repeat, each with its sentence."""
+    """Return the warnings that every row or every verdict would repeat, each with its sentence."""
+    if len(answers) < 2:
+        return {}
     rows = [entry for comparison in comparisons for entry in comparison.entries if entry.is_trained]
-    texts = rows[0].warnings if rows and len(answers) > 1 else []
-    return {
-        text: f"Warning for every row: {text}" for text in texts if all(text in row.warnings for row in rows)
-    }
+    of_rows = {text: f"Warning for every row: {text}" for text in _common_warnings(rows)}
+    of_verdicts = (text for text in _common_warnings(answers) if not text.endswith(tuple(of_rows)))
+    return of_rows | {text: f"Warning for {text}" for text in of_verdicts}
+
+
+def _common_warnings(items: Sequence[Entry] | Sequence[Verdict]) -> list[str]:
+    texts = items[0].warnings if items else ()
+    return [text for text in texts if all(text in item.warnings for item in items)]
 
 
 def verdict_grid(answers: Sequence[Verdict], comparisons: Sequence[Comparison]) -> Grid:
-    """Return the table of verdicts. A warning about every row stands once, in the legend."""
+    """Return the table of verdicts. A warning about every row or verdict stands once, in the legend."""
     shared = shared_warnings(answers, comparisons)
     titles = {
         name: metric.title
