@@ -3,7 +3,7 @@ import pytest
 from study_tables import BLOCK, PAGE, SCORES_DIR, with_current_tables
 
 BLOCKS = list(BLOCK.finditer(PAGE.read_text("utf-8")))
-USUAL = "hdld_dailydialog_small"  # Each study takes seconds, so the others are release checks.
+USUAL = "retrieval_dailydialog_small"  # Each study takes seconds, so the others are release checks.
 
 
 def test_the_results_page_has_tables_for_each_kept_study():

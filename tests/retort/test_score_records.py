@@ -129,7 +129,7 @@ def test_kept_scores_are_copies_of_the_records_and_equal_baselines_share_a_file(
     "path",
     [
         STORED / "format_5/study/scores/kNN/seed=0.json.gz",
-        ROOT / "docs/results/hdld_dailydialog_small/scores/HDLD/seed=0.json.gz",
+        STORED / "scores_of_0_4_0/scores/HDLD/seed=0.json.gz",
     ],
 )
 def test_kept_scores_of_earlier_formats_give_the_scores_that_they_stored(path):

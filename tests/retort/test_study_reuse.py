@@ -171,14 +171,18 @@ def test_planning_loads_no_reranker_and_no_metric(home, monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        "hdld_dailydialog_small",
         "retrieval_dailydialog_small",
-        *for_release("conversations_dailydialog_small", "preferences_dailydialog_small"),
+        *for_release("hdld_replication", "conversations_dailydialog_small", "preferences_dailydialog_small"),
     ],
 )
 def test_the_kept_scores_of_the_manuals_results_are_not_outdated(monkeypatch, tmp_path, name):
     monkeypatch.setenv("RETORT_CACHE", str(tmp_path))  # which has no corpus
     assert changes(name, ROOT / "docs" / "results" / name) == {}
+
+
+def test_the_kept_scores_of_release_0_4_0_are_not_outdated(monkeypatch, tmp_path):
+    monkeypatch.setenv("RETORT_CACHE", str(tmp_path))  # which has no corpus
+    assert changes("hdld_dailydialog_small", OLD_STUDY.with_name("scores_of_0_4_0")) == {}
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What a study's verdicts say, mostly on the scores that docs/results/ keeps."""
+"""What a study's verdicts say, mostly on the scores of a real study."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ OVERLAPS = ["bleu1", "bleu2", "bleu3", "bleu4", "dist1", "dist2", "f1_char", "f1
 
 @pytest.fixture(scope="module")
 def comparisons():
-    runner = StudyRunner(KEPT, {}, ROOT / "docs" / "results" / KEPT, None)
+    runner = StudyRunner(KEPT, {}, ROOT / "tests" / "retort" / "scores_of_0_4_0", None)
     return Report(runner.study, runner.runs, runner.kept()).comparisons
 
 
@@ -195,6 +195,11 @@ def test_each_kind_of_warning_reaches_the_verdicts_on_its_system(tmp_path):
     assert f"Warning for every row: {PRETRAINING_NOTE}" in grid.legend and "IVF8" not in grid.legend
     assert "Warning" not in first and second.count("Warning") == 1 and "IVF8" in second
     assert PRETRAINING_NOTE in verdict_grid([plain], compared).lines[0].cells[-1]
+
+    all_about_knn = verdict_grid([with_knn, replace(with_knn, metric="bleu2")], compared)
+    assert not any("Warning" in line.cells[-1] for line in all_about_knn.lines)
+    assert "Warning for tiny + knn: " in all_about_knn.legend
+    assert all_about_knn.legend.count("IVF8") == all_about_knn.legend.count(PRETRAINING_NOTE) == 1
 
 
 @pytest.mark.release
